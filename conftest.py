@@ -1,0 +1,21 @@
+"""What the tests and the benchmarks share: the one setting that finds real data."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+DATA_SETTING = "SASREC_FAST_DATA"
+
+
+@pytest.fixture(scope="session")
+def real_file():
+    """Finds a file such as "data/ml-1m.txt.gz", or skips the test."""
+
+    def find(name):
+        folder = os.environ.get(DATA_SETTING)
+        if not folder or not (Path(folder) / name).exists():
+            pytest.skip(f"{name} is absent: set {DATA_SETTING} to a folder that holds it")
+        return Path(folder) / name
+
+    return find
