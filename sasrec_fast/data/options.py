@@ -1,0 +1,76 @@
+"""How to read, filter and split a log."""
+
+from dataclasses import dataclass
+from math import isfinite
+from pathlib import Path
+
+from ..errors import InputError, check_choice
+
+FORMATS = ("auto", "csv", "tsv", "spaces", "dat", "inter", "jsonl", "parquet", "sequences")
+DATE_ORDERS = ("auto", "dmy", "mdy", "ymd")
+MIN_COUNT_MODES = ("one-pass", "fixed-point")
+SPLITS = ("leave-one-out", "time", "files", "none")
+TARGETS = ("last", "first", "every")
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """Columns are given by name, or by number from 1. Left out, they are found by their usual names."""
+
+    format: str = "auto"
+    user_col: str | None = None
+    item_col: str | None = None
+    time_col: str | None = None  # "none" takes the order of rows; "a,b" sorts by a, then b
+    rating_col: str | None = None
+    delimiter: str | None = None
+    header: bool | None = None
+    encoding: str | None = None
+    date_order: str = "auto"
+    time_format: str | None = None  # as for datetime.strptime
+    skip_bad_rows: bool = False  # count and drop broken rows instead of stopping at the first
+    shuffle_ties: int | None = None  # a seed; otherwise events with one time keep the file's order
+
+    # Filters, in the order in which they are applied.
+    min_rating: float | None = None
+    drop_repeats: bool = False  # of the item just before
+    min_user_events: int = 1
+    min_item_events: int = 1
+    min_count_mode: str = "one-pass"
+
+    def __post_init__(self) -> None:
+        check_choice("format", self.format, FORMATS)
+        check_choice("date order", self.date_order, DATE_ORDERS)
+        check_choice("minimum-count mode", self.min_count_mode, MIN_COUNT_MODES)
+        if min(self.min_user_events, self.min_item_events) < 1:
+            raise InputError("--min-user-events and --min-item-events must be at least 1")
+        if self.shuffle_ties is not None and self.shuffle_ties < 0:
+            raise InputError(f"--shuffle-ties takes a seed of 0 or more, not {self.shuffle_ties}")
+        if self.min_rating is not None and not isfinite(self.min_rating):
+            raise InputError(f"--min-rating must be a number, not {self.min_rating}")
+
+
+@dataclass(frozen=True)
+class SplitOptions:
+    """`method` follows from the other fields where it is left out, and is otherwise leave-one-out."""
+
+    method: str | None = None
+    # A share of the events in time order, such as 0.8 or "80%", or a time spelt as in the log.
+    validation_from: str | float | None = None
+    test_from: str | float | None = None
+    validation_data: str | Path | None = None  # or a table
+    test_data: str | Path | None = None
+    targets: str = "last"  # which of a user's held-out events are scored, where there are several
+
+    def __post_init__(self) -> None:
+        cuts = self.validation_from is not None or self.test_from is not None
+        files = self.validation_data is not None or self.test_data is not None
+        method = self.method or ("files" if files else "time" if cuts else "leave-one-out")
+        check_choice("split", method, SPLITS)
+        check_choice("targets", self.targets, TARGETS)
+        if cuts and method != "time":
+            raise InputError(f"--validation-from and --test-from belong to --split time, not {method}")
+        if files != (method == "files"):
+            raise InputError(
+                "--split files goes with --validation-data or --test-data, and no other split does"
+            )
+        object.__setattr__(self, "method", method)
