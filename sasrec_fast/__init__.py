@@ -7,12 +7,13 @@ if TYPE_CHECKING:
     from .config import Objective, SASRecConfig
     from .errors import InputError, SASRecError
     from .model import SASRec
-    from .packed import Packed
+    from .packed import Batch, Packed
     from .recommender import Recommender
     from .reference import ReferenceSASRec
 
 __version__ = "0.1.0"
 __all__ = [
+    "Batch",
     "InputError",
     "Objective",
     "Packed",
@@ -24,6 +25,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Batch": "packed",
     "InputError": "errors",
     "Objective": "config",
     "Packed": "packed",

@@ -1,0 +1,58 @@
+"""Which back end runs where."""
+
+import functools
+import importlib
+import warnings
+
+import torch
+from torch import Tensor
+
+from ..errors import BackendError, check_choice
+from .backend import Backend
+
+_CLASSES = {"cpu": "CpuBackend", "triton": "TritonBackend"}
+_FASTEST = {"cpu": "cpu", "cuda": "triton"}
+BACKEND_NAMES = ("auto", "torch", *_CLASSES)
+
+_loaded: dict[str, Backend] = {"torch": Backend()}
+
+
+class FallbackWarning(UserWarning):
+    """`auto` took a slower back end than it wanted."""
+
+
+def choose(name: str, like: Tensor) -> Backend:
+    """The back end for tensors such as `like`. `auto` warns once if it falls back; a name raises."""
+    chosen = _constant_choice(name, like.device, like.dtype)
+    return _loaded[chosen]
+
+
+def load(name: str) -> Backend:
+    """A back end by name, whether or not it can run here: ask its `refusal`."""
+    if name not in _loaded:
+        check_choice("back end", name, BACKEND_NAMES[1:])
+        _loaded[name] = getattr(importlib.import_module(f"{__package__}.{name}"), _CLASSES[name])()
+    return _loaded[name]
+
+
+@functools.cache
+def _choice(name: str, device: torch.device, dtype: torch.dtype) -> str:
+    check_choice("back end", name, BACKEND_NAMES)
+    wanted = _FASTEST.get(device.type, "torch") if name == "auto" else name
+    if name == "auto" and dtype == torch.float64:
+        return "torch"
+    refusal = load(wanted).refusal(device, dtype)
+    if refusal is None:
+        return wanted
+    if name != "auto":
+        raise BackendError(f"the {name} back end cannot run: {refusal}")
+    warnings.warn(f"using the slower torch back end, as {refusal}", FallbackWarning, stacklevel=2)
+    return "torch"
+
+
+def _constant_choice(name: str, device: torch.device, dtype: torch.dtype) -> str:
+    return _choice(name, device, dtype)
+
+
+# What torch.compiler.assume_constant_result does, without the seconds that it spends importing the compiler.
+_constant_choice._dynamo_marked_constant = True  # type: ignore[attr-defined]

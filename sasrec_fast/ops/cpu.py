@@ -1,0 +1,7 @@
+"""The `cpu` back end."""
+
+from .backend import Backend
+
+
+class CpuBackend(Backend):
+    pass

@@ -1,0 +1,150 @@
+"""Training steps, from stored histories to updated weights. This one goes op by op, on any back end."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..config import AdamSettings, Objective, SASRecConfig
+from ..packed import Batch, Ragged
+from .adam import Adam, Gradients
+from .counters import step_keys
+from .weights import Weights
+
+if TYPE_CHECKING:
+    from .backend import Backend
+
+
+class Team(Protocol):
+    """Processes that share every batch."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def add_up(self, gradients: Gradients) -> Gradients:
+        """The sum over all ranks, with the same bits on each."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepSettings:
+    objective: Objective
+    adam: AdamSettings
+    seed: int = 0
+    precision: str = "fp32"
+    team: Team | None = None
+
+
+class Plan(NamedTuple):
+    """Consecutive steps: an epoch, or a piece of one. Step i takes the i-th `batch_size` windows.
+
+    A window is 2 to max_len + 1 training events; all but its last are inputs, all but its first are targets.
+    Bounds may stay on the CPU. Pass the same `values` tensors each time, and a device copies them once.
+    """
+
+    windows: Ragged
+    seen: Ragged  # for each window, the sorted distinct items of its user's training history
+    batch_size: int
+    first_step: int
+    rates: Sequence[float]  # the learning rate of each step
+
+
+class Share(NamedTuple):
+    """One step's windows, and the run of them that this process takes."""
+
+    batch: slice
+    own: slice
+    target_count: int
+
+    @property
+    def first_row(self) -> int:
+        return self.own.start - self.batch.start
+
+
+class Stepper:
+    """Trains `weights` in place. `events` is every training event: what popularity is drawn from."""
+
+    def __init__(
+        self,
+        backend: "Backend",
+        weights: Weights,
+        config: SASRecConfig,
+        settings: StepSettings,
+        events: Tensor,
+    ) -> None:
+        self.backend, self.weights, self.config, self.settings = backend, weights, config, settings
+        self.objective = settings.objective
+        self.device = weights.items.device
+        self.adam: Adam = backend.adam(weights, config, settings.adam)
+        self.pool = events.to(self.device) if self.objective.sampling == "popularity" else None
+        self.log_q = None
+        if self.objective.loss == "sampled-softmax" and self.objective.sampling != "uniform":
+            counts = torch.bincount(events, minlength=config.items + 1).clamp(min=1)
+            self.log_q = (counts / counts.sum()).log().float().to(self.device)
+
+    def run(self, plan: Plan) -> list[float]:
+        """Each step's loss. A step that is not finite changes nothing, and ends the list as NaN."""
+        keys = step_keys(self.settings.seed, plan.first_step, len(plan.rates)).to(self.device)
+        shares = self.shares(plan)
+        plan = plan._replace(windows=plan.windows.to(self.device), seen=plan.seen.to(self.device))
+        losses = []
+        for index, (share, key, rate) in enumerate(zip(shares, keys.split(1), plan.rates, strict=False)):
+            gradients = self.gradients(plan, share, key)
+            if self.settings.team is not None:
+                gradients = self.settings.team.add_up(gradients)
+            if not self.adam.apply(gradients, rate, plan.first_step + index):
+                return [*losses, math.nan]
+            losses.append(gradients.loss)
+        return losses
+
+    def shares(self, plan: Plan) -> list[Share]:
+        """Ranks split a batch by token count, at whole windows."""
+        team = self.settings.team
+        rank, size = (0, 1) if team is None else (team.rank, team.size)
+        tokens = (plan.windows.lengths.cpu() - 1).clamp(max=self.config.max_len)
+        before = torch.cat([tokens.new_zeros(1), tokens.cumsum(0)])
+        starts = torch.arange(0, plan.windows.size, plan.batch_size)
+        ends = (starts + plan.batch_size).clamp(max=plan.windows.size)
+        counts = before[ends] - before[starts]
+        cuts = [torch.bucketize(before[starts] + counts * part // size, before) for part in (rank, rank + 1)]
+        columns = zip(*(column.tolist() for column in (starts, ends, *cuts, counts)), strict=True)
+        return [Share(slice(start, end), slice(low, high), count) for start, end, low, high, count in columns]
+
+    def batch(self, plan: Plan, share: Share, key: Tensor) -> Batch:
+        backend, config, objective = self.backend, self.config, self.objective
+        values, starts, ends = plan.windows.take(share.own)
+        packed = backend.pack(Ragged(values, starts, ends - 1), config, share.first_row)
+        targets = backend.pack(Ragged(values, starts + 1, ends), config).items
+        seen = plan.seen.take(share.own) if objective.exclude_seen else None
+        if objective.loss == "softmax":
+            return Batch(packed, targets, None, share.target_count, seen)
+        pool = self.pool
+        if objective.sampling == "in-batch":
+            _, starts, ends = plan.windows.take(share.batch)
+            pool = Ragged(values, starts + 1, ends).entries()[1].int()
+        negatives = backend.negatives(
+            packed, config, objective, key, seen=seen, pool=pool, first_row=share.first_row
+        )
+        still_seen = seen if objective.sharing == "batch" else None
+        return Batch(packed, targets, negatives, share.target_count, still_seen, self.log_q)
+
+    def gradients(self, plan: Plan, share: Share, key: Tensor) -> Gradients:
+        weights, config = self.weights, self.config
+        batch = self.batch(plan, share, key)
+        dense, tables = weights.dense(config), weights.tables()
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.settings.precision)
+        with torch.enable_grad(), torch.autocast(self.device.type, dtype, enabled=dtype is not None):
+            hidden = self.backend.hidden(weights, config, batch.packed, key)
+            loss = self.backend.scoring_loss(
+                hidden, weights.output_table, batch, self.objective, config.scores == "cosine"
+            )
+        found = torch.autograd.grad(loss, tables + dense, materialize_grads=True)
+        table = torch.cat(found[: len(tables)])
+        rows = table.any(1).nonzero()[:, 0]
+        flat = torch.cat([table.new_zeros(0), *(gradient.flatten() for gradient in found[len(tables) :])])
+        return Gradients(float(loss.detach()), flat, rows.int(), table[rows])
