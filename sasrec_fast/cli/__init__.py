@@ -1,0 +1,83 @@
+"""The command line. Each command is `command` in its own file, loaded when it is called."""
+
+import difflib
+import importlib
+import os
+import sys
+import warnings
+from typing import Any, NoReturn
+
+import click
+
+from .. import __version__
+from ..errors import SASRecError
+from .terminal import note
+
+_COMMANDS = {
+    "demo": "Train on a generated shop log and recommend, with no download.",
+    "doctor": "Show which back ends work here, and check them.",
+    "inspect": "Show what a log holds, and how it was read.",
+    "prepare": "Store a log in a compact form that every command takes as DATA.",
+    "train": "Train a model on a log.",
+    "evaluate": "Score a model on a log's held-out events.",
+    "recommend": "Recommend for one history, or for every user in a log.",
+    "similar": "List the items nearest to an item.",
+    "import": "Convert another implementation's checkpoint.",
+    "export": "Write a model as ONNX, or as vectors.",
+    "serve": "Answer requests for recommendations over HTTP.",
+    "study": "Run one of the paper's experiments, or a search over settings.",
+}
+_ALLOCATION_FAILURES = ("out of memory", "can't allocate memory", "bad_alloc")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _COMMANDS:
+            module = "import_" if cmd_name == "import" else cmd_name
+            return importlib.import_module(f".{module}", __name__).command
+        if ctx.resilient_parsing:
+            return None
+        nearest = difflib.get_close_matches(cmd_name, _COMMANDS, n=1)
+        ctx.fail(f"No such command {cmd_name!r}." + (f" Did you mean {nearest[0]!r}?" if nearest else ""))
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+                result = super().invoke(ctx)
+            sys.stdout.flush()
+            return result
+        except BrokenPipeError:
+            # Python flushes stdout once more as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(141)
+        except KeyboardInterrupt as interrupt:
+            _stop(" ".join(["interrupted.", *getattr(interrupt, "__notes__", [])]), 130)
+        except SASRecError as error:
+            _stop(f"error: {error}")
+        except OSError as error:
+            _stop(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and not any(s in str(error) for s in _ALLOCATION_FAILURES):
+                raise
+            _stop("error: out of memory. Lower --batch-size, --max-len or --dim, or `prepare` the log first.")
+
+
+def _stop(message: str, status: int = 1) -> NoReturn:
+    note(message)
+    sys.exit(status)
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(__version__, prog_name="sasrec-fast")
+def main() -> None:
+    """Train and run SASRec, fast. Start with `sasrec-fast demo`."""
