@@ -1,0 +1,1 @@
+"""SASRec's rivals, and SASRec itself without our kernels. All in stock PyTorch."""
