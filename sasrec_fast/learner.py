@@ -3,7 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -15,6 +15,13 @@ from .ops.choice import choose
 from .ops.step import Team
 from .packed import Ragged
 from .settings import Settings
+
+
+class Processes(Team, Protocol):
+    """A team that also shares evaluation. Rank 0 writes and prints."""
+
+    def join(self, part: np.ndarray) -> np.ndarray:
+        """Every rank's flat array, end to end in rank order. Lengths may differ, and may be 0."""
 
 
 class Learner(ABC):

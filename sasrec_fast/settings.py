@@ -16,7 +16,7 @@ SCHEDULES = ("constant", "linear", "cosine")
 PROTOCOLS = ("full", "sampled")
 
 NETWORK_SETTINGS = tuple(f.name for f in fields(SASRecConfig) if f.name != "items")
-# Where a run happens, rather than what it computes. A stored model or checkpoint does not pass these on.
+# Where a run happens, rather than what it computes. A stored model does not pass these on.
 MACHINE_SETTINGS = ("backend", "device", "precision")
 
 _KINDS: dict[type, tuple[type, str]] = {
@@ -68,6 +68,7 @@ class Settings:
 
     # The optimizer: see AdamSettings.
     lr: float = 1e-3
+    lr_factor: float = 1.0  # multiplies `lr`; a run that continues an old model sets it lower
     schedule: str = "constant"  # after the warm-up; `linear` and `cosine` reach zero at the last epoch's end
     warmup: float = 0.0  # the share of all epochs over which the rate rises from zero
     beta1: float = AdamSettings.beta1
@@ -111,8 +112,9 @@ class Settings:
             _check_range(name, getattr(self, name), 0, LARGEST_SIZE)
         _check_range("seed", self.seed, 0, 2**63 - 1)
         _check_range("warmup", self.warmup, 0, 1)
-        if not 0 < self.lr < math.inf:
-            raise InputError(f"lr must be a number above 0, not {self.lr}")
+        for name in ("lr", "lr_factor"):
+            if not 0 < getattr(self, name) < math.inf:
+                raise InputError(f"{name} must be a number above 0, not {getattr(self, name)}")
         self.config(items=1)
         self.adam()
         if self.model in SASREC_MODELS:

@@ -1,0 +1,94 @@
+"""Refuses, before it starts, a job that memory or disk cannot hold. Estimates are lower bounds."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from ..data import Histories
+from ..errors import InputError
+from ..settings import SASREC_MODELS, Settings
+from .models import check_device
+
+
+def model_bytes(settings: Settings, items: int) -> int:
+    if settings.model == "popularity":
+        return 4 * items
+    table = (items + 1) * settings.dim
+    if settings.model not in SASREC_MODELS:
+        return 4 * table
+    config = settings.config(items)
+    block = (3 + config.output_projection) * config.dim**2 + 2 * config.dim * config.hidden_dim
+    positions = config.max_len * config.dim * (config.positions != "none")
+    return 4 * (table * (1 if config.tied_output else 2) + positions + config.blocks * block)
+
+
+def memory_needed(settings: Settings, items: int, train: Histories) -> dict[str, int]:
+    """Bytes beyond the log itself, by what to change to need fewer."""
+    # The weights, Adam's two moments, the best epoch's weights, and an average with room to swap it in.
+    copies = 3 + (settings.eval_every > 0 and settings.epochs > 1) + 2 * (settings.average > 1)
+    model = "the model and its optimizer (lower --dim, or drop rare items with --min-item-events)"
+    needed = {model: copies * model_bytes(settings, items)}
+    if settings.model in SASREC_MODELS and len(train):
+        windows = min(settings.batch_size, len(train))
+        length = min(settings.max_len, max(1, train.events // len(train)))
+        padded = settings.model == "reference" or settings.backend == "torch"
+        length = settings.max_len if settings.model == "reference" else length
+        rows = {"position": windows * length, "sequence": windows, "batch": 1}[settings.sharing]
+        step = windows * length * settings.dim + rows * settings.negatives * (settings.loss != "softmax")
+        if padded:
+            step += windows * settings.blocks * length * (10 * settings.dim + settings.heads * length)
+        needed["one step (lower --batch-size, --max-len or --negatives)"] = 4 * step
+    return needed
+
+
+def check_memory(settings: Settings, items: int, train: Histories) -> None:
+    needed, free = memory_needed(settings, items, train), free_memory(check_device(settings.device))
+    if free is not None and sum(needed.values()) > free:
+        parts = "".join(f"\n  {_size(size)} for {what}" for what, size in needed.items())
+        raise InputError(
+            f"this job needs at least {_size(sum(needed.values()))} of memory, and {_size(free)} is free:{parts}"
+        )
+
+
+def check_disk(settings: Settings, items: int, folder: Path) -> None:
+    """The model, beside a checkpoint of the weights and two moments."""
+    needed = model_bytes(settings, items) * (4 if settings.epochs > 1 else 1)
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    if needed > free:
+        raise InputError(
+            f"the model and its checkpoint need at least {_size(needed)} of disk at {folder}, and "
+            f"{_size(free)} is free. Make room, or choose another --out"
+        )
+
+
+def free_memory(device: torch.device) -> int | None:
+    """The least that the machine, a container or a limit on the process leaves. None if nothing says."""
+    if device.type != "cpu":
+        return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+    limits = []
+    with suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with suppress(OSError, KeyError):
+        memory = _kilobytes("/proc/meminfo")
+        limits.append(memory["MemAvailable"] + memory["SwapFree"])
+        process = _kilobytes("/proc/self/status")
+        for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                limits.append(int(Path(file).read_text()) - process.get("RssAnon", 0))
+        import resource
+
+        if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            limits.append(address_space - process["VmSize"])
+    return max(0, min(limits)) if limits else None
+
+
+def _kilobytes(file: str) -> dict[str, int]:
+    rows = (line.split() for line in Path(file).read_text().splitlines() if line.endswith("kB"))
+    return {row[0].rstrip(":"): int(row[1]) * 1024 for row in rows}
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

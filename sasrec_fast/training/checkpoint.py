@@ -1,0 +1,94 @@
+"""The whole state of an unfinished run, in one file that is replaced atomically."""
+
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..data import Split
+from ..errors import InputError
+from ..files import damaged, replacing_file
+from ..tensor_files import read_notes, read_tensors, write_tensors
+from .events import Epoch
+
+VERSION = 1
+_WRITING_SHARE = 0.02  # of the run's time
+_BYTES_A_SECOND = 300e6  # assumed until a write has been timed
+
+State = dict[str, Tensor]
+
+
+@dataclass
+class Progress:
+    epochs: list[Epoch] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)  # of the steps taken in the epoch under way
+    step: int = 0
+    train_seconds: float = 0.0
+    eval_seconds: float = 0.0
+    best_epoch: int = 0
+    best_score: float = -1.0
+
+
+class Header(NamedTuple):
+    settings: dict[str, Any]
+    data: str
+    threads: int
+    progress: Progress
+
+
+def fingerprint(split: Split) -> str:
+    return f"{split.log.fingerprint}-{split.train.events}-{len(split.validation)}-{len(split.test)}"
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._since = time.monotonic()
+        self._cost: float | None = None
+
+    def due(self, model_bytes: int, epoch_ended: bool) -> bool:
+        """After the first epoch, and from then on as often as costs a small share of the time."""
+        if self._cost is None and epoch_ended:
+            return True
+        cost = 4 * model_bytes / _BYTES_A_SECOND if self._cost is None else self._cost
+        return time.monotonic() - self._since >= max(1.0, cost / _WRITING_SHARE)
+
+    def write(
+        self, settings: dict[str, Any], data: str, progress: Progress, states: Mapping[str, State]
+    ) -> None:
+        started = time.monotonic()
+        header = {"settings": settings, "data": data, "threads": torch.get_num_threads()}
+        notes = {"version": str(VERSION), "run": json.dumps(header | {"progress": asdict(progress)})}
+        flat = {
+            f"{group}/{name}": tensor for group, state in states.items() for name, tensor in state.items()
+        }
+        with replacing_file(self.path) as draft:
+            write_tensors(draft, flat, notes)
+        self._since = time.monotonic()
+        self._cost = self._since - started
+
+    def header(self) -> Header | None:
+        if not self.path.exists():
+            return None
+        notes = read_notes(self.path)
+        if notes.get("version") != str(VERSION):
+            raise InputError(f"{self.path} is not a checkpoint of this version. Train without --resume")
+        try:
+            run = json.loads(notes["run"])
+            progress = Progress(**run.pop("progress"))
+            progress.epochs = [Epoch(**epoch) for epoch in progress.epochs]  # type: ignore[arg-type]
+            return Header(**run, progress=progress)
+        except (ValueError, KeyError, TypeError) as error:
+            raise damaged(self.path, error) from error
+
+    def states(self) -> dict[str, State]:
+        states: dict[str, State] = {"weights": {}, "optimizer": {}, "best": {}, "average": {}}
+        for key, tensor in read_tensors(self.path).items():
+            group, _, name = key.partition("/")
+            states.setdefault(group, {})[name] = tensor
+        return states

@@ -1,0 +1,292 @@
+"""Epochs, validation, early stopping and checkpoints, for any learner."""
+
+import math
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..data import HeldOut, Split
+from ..errors import InputError
+from ..evaluation import Evaluation, Evaluator, evaluate
+from ..learner import Learner, Processes
+from .checkpoint import Checkpoint, Progress, State, fingerprint
+from .events import Callback, Epoch, Event, Started, Steps
+from .interrupts import deferred_interrupt
+from .models import own_randomness
+from .outcome import DivergedError, Outcome
+from .schedule import epoch_rates
+
+_PIECE_SECONDS = 0.5
+
+
+def train(
+    learner: Learner,
+    split: Split,
+    *,
+    callbacks: Sequence[Callback] = (),
+    team: Processes | None = None,
+    checkpoint: Checkpoint | None = None,
+    last_epoch: int | None = None,
+) -> Outcome:
+    """Leaves the weights of the best epoch on validation in the learner, and scores test once, with those.
+
+    A `checkpoint` that exists is resumed from. `last_epoch` stops short without changing the schedule.
+    """
+    run = _Run(learner, split, callbacks, team, checkpoint, last_epoch or learner.settings.epochs)
+    try:
+        with own_randomness(), deferred_interrupt(checkpoint is not None) as interrupt:
+            stopped = run.train(interrupt)
+    finally:
+        learner.end()
+        learner.network.eval()
+    return run.finish(stopped)
+
+
+class _Run:
+    def __init__(
+        self,
+        learner: Learner,
+        split: Split,
+        callbacks: Sequence[Callback],
+        team: Processes | None,
+        checkpoint: Checkpoint | None,
+        last_epoch: int,
+    ) -> None:
+        self.learner, self.split, self.callbacks, self.team = learner, split, callbacks, team
+        self.checkpoint, self.last_epoch = checkpoint, last_epoch
+        self.settings = settings = learner.settings
+        self.progress = Progress()
+        self.weights: State = learner.network.state_dict()  # shares the network's memory
+        self.best: State = {}
+        self.average: State = {}
+        self.piece_steps = 1
+        self.short_users, self.users_without_negatives = _unusable_users(split, learner)
+        self.validation = _sample(split.validation, settings.validation_users if settings.eval_every else -1)
+        self.validator = None
+        if len(self.validation):
+            self.validator = Evaluator(self.validation, protocols=[settings.select], team=team)
+
+    def train(self, interrupt: threading.Event) -> str:
+        self.learner.begin(self.split.train, self.team)
+        self.resume()
+        self.tell(self.started())
+        progress = self.progress
+        while len(progress.epochs) < self.last_epoch:
+            if self.patience_spent():
+                return "patience"
+            if not self.run_epoch(interrupt):
+                return "divergence"
+            self.close_epoch()
+            if len(progress.epochs) < self.last_epoch:
+                self.pause(interrupt, epoch_ended=True)
+            if self.tell(progress.epochs[-1]):
+                return "callback"
+        return "epochs"
+
+    def run_epoch(self, interrupt: threading.Event) -> bool:
+        """The epoch's remaining steps, in pieces whose size changes no result. False if one was not finite."""
+        learner, progress, epoch = self.learner, self.progress, len(self.progress.epochs) + 1
+        started = time.perf_counter()
+        random = np.random.default_rng([self.settings.seed, epoch])
+        torch.manual_seed(int(random.integers(2**62)))
+        rates = epoch_rates(self.settings, epoch, learner.plan_epoch(random))
+        progress.train_seconds += time.perf_counter() - started
+        while (done := len(progress.losses)) < len(rates):
+            started = time.perf_counter()
+            learner.network.train()
+            losses = learner.run_steps(done, rates[done : done + self.piece_steps], progress.step)
+            seconds = time.perf_counter() - started
+            progress.train_seconds += seconds
+            finite = math.isfinite(losses[-1])
+            progress.step += len(losses) - (not finite)
+            if not finite:
+                return False
+            progress.losses += losses
+            self.piece_steps = max(1, min(8 * self.piece_steps, int(_PIECE_SECONDS * len(losses) / seconds)))
+            self.tell(Steps(epoch, len(progress.losses), len(rates), math.fsum(losses) / len(losses)))
+            if len(progress.losses) < len(rates):
+                self.pause(interrupt, epoch_ended=False)
+        return True
+
+    def close_epoch(self) -> None:
+        progress, every, epoch = self.progress, self.settings.eval_every, len(self.progress.epochs) + 1
+        started = time.perf_counter()
+        self.update_average(epoch)
+        progress.train_seconds += time.perf_counter() - started
+        validation = (
+            self.validate(epoch) if every and (epoch % every == 0 or epoch == self.last_epoch) else None
+        )
+        before = progress.epochs[-1].train_seconds if progress.epochs else 0.0
+        record = Epoch(
+            epoch=epoch,
+            loss=math.fsum(progress.losses) / max(1, len(progress.losses)),
+            steps=len(progress.losses),
+            seconds=progress.train_seconds - before,
+            train_seconds=progress.train_seconds,
+            eval_seconds=progress.eval_seconds,
+            validation=validation,
+            best_epoch=progress.best_epoch,
+        )
+        progress.epochs.append(record)
+        progress.losses = []
+
+    def update_average(self, epoch: int) -> None:
+        if self.settings.average < 2:
+            return
+        self.average = self.average or _copy(self.weights)
+        # Shorter at first, so that the earliest, poor weights fade quickly.
+        share = max(1 / self.settings.average, 2 / (epoch + 1))
+        for name, mean in self.average.items():
+            mean.lerp_(self.weights[name], share) if mean.is_floating_point() else mean.copy_(
+                self.weights[name]
+            )
+
+    def validate(self, epoch: int) -> dict[str, Any] | None:
+        if self.validator is None:
+            return None
+        progress, started = self.progress, time.perf_counter()
+        with self.averaged():
+            evaluation = self.validator(self.learner)
+            score = evaluation.metric(self.settings.select, "ndcg@10")
+            if score > progress.best_score:
+                progress.best_epoch, progress.best_score = epoch, score
+                self.best = {}  # freed first; and the last epoch's weights need no copy
+                self.best = _copy(self.weights) if epoch < self.last_epoch else {}
+        progress.eval_seconds += time.perf_counter() - started
+        return evaluation.to_dict()
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        latest = _copy(self.weights) if self.average else {}
+        _assign(self.weights, self.average)
+        try:
+            yield
+        finally:
+            _assign(self.weights, latest)
+
+    def patience_spent(self) -> bool:
+        epochs, patience = self.progress.epochs, self.settings.patience
+        judged = bool(patience and epochs and epochs[-1].validation)
+        return judged and len(epochs) - self.progress.best_epoch >= patience
+
+    def finish(self, stopped: str) -> Outcome:
+        progress, settings = self.progress, self.settings
+        if stopped == "callback" and progress.epochs[-1].validation is None:
+            validation = self.validate(len(progress.epochs))
+            progress.epochs[-1] = replace(
+                progress.epochs[-1], validation=validation, best_epoch=progress.best_epoch
+            )
+        _assign(self.weights, self.best or self.average)
+        self.best, self.average, self.validator = {}, {}, None
+        outcome = Outcome(
+            settings=settings,
+            backend=self.learner.backend.name,
+            epochs=progress.epochs,
+            best_epoch=progress.best_epoch or len(progress.epochs),
+            stopped=stopped,
+            train_seconds=progress.train_seconds,
+            eval_seconds=progress.eval_seconds,
+            short_users=self.short_users,
+            users_without_negatives=self.users_without_negatives,
+        )
+        usable = all(math.isfinite(tensor.abs().max()) for tensor in self.weights.values() if tensor.numel())
+        if stopped == "divergence" or not usable:
+            raise DivergedError(
+                f"the loss stopped being finite at step {progress.step + 1}, in epoch {len(progress.epochs) + 1}. "
+                f"Lower --lr (now {settings.lr:g}), or set --clip",
+                replace(outcome, stopped="divergence"),
+                usable,
+            )
+        started = time.perf_counter()
+        test = _sample(self.split.test, settings.test_users if settings.eval_every else -1)
+        outcome = replace(outcome, validation=self.score(self.validation), test=self.score(test))
+        return replace(outcome, eval_seconds=outcome.eval_seconds + time.perf_counter() - started)
+
+    def score(self, held_out: HeldOut) -> Evaluation | None:
+        return evaluate(self.learner, held_out, team=self.team) if len(held_out) else None
+
+    def started(self) -> Started:
+        return Started(
+            settings=self.settings,
+            backend=self.learner.backend.name,
+            parameters=sum(parameter.numel() for parameter in self.learner.network.parameters()),
+            short_users=self.short_users,
+            users_without_negatives=self.users_without_negatives,
+            validation_cases=len(self.validation),
+            validation_total=len(self.split.validation),
+            last_epoch=self.last_epoch,
+            earlier=tuple(self.progress.epochs),
+        )
+
+    def tell(self, event: Event) -> bool:
+        """Whether a callback, on any rank, asked to stop."""
+        stop = [callback(event) is True for callback in self.callbacks].count(True)
+        if self.team is not None and isinstance(event, Epoch):
+            stop = int(self.team.join(np.array([stop], np.int32)).sum())
+        return stop > 0
+
+    def pause(self, interrupt: threading.Event, epoch_ended: bool) -> None:
+        """A point between steps, where a checkpoint may be written and Ctrl-C takes effect."""
+        checkpoint, pressed = self.checkpoint, interrupt.is_set()
+        writes = self.team is None or self.team.rank == 0
+        if checkpoint is not None and writes and (epoch_ended or self.learner.resumes_within_epoch):
+            size = sum(tensor.nbytes for tensor in self.weights.values())
+            if pressed or checkpoint.due(size, epoch_ended):
+                states = {"weights": self.weights, "best": self.best, "average": self.average}
+                states["optimizer"] = self.learner.optimizer_state()
+                checkpoint.write(self.settings.to_dict(), fingerprint(self.split), self.progress, states)
+        if pressed:
+            raise KeyboardInterrupt
+
+    def resume(self) -> None:
+        if self.checkpoint is None or (header := self.checkpoint.header()) is None:
+            return
+        if header.data != fingerprint(self.split):
+            raise InputError(
+                f"{self.checkpoint.path} was made from other data, or with other options for reading it. "
+                "Repeat the first command with --resume added, or leave --resume out to start again"
+            )
+        states = self.checkpoint.states()
+        shapes = [{name: t.shape for name, t in state.items()} for state in (self.weights, states["weights"])]
+        if shapes[0] != shapes[1]:
+            raise InputError(f"the weights in {self.checkpoint.path} do not fit this model")
+        _assign(self.weights, states["weights"])
+        self.learner.load_optimizer_state(_copy(states["optimizer"]))
+        self.best, self.average = (_copy(states[name], self.learner.device) for name in ("best", "average"))
+        self.progress = header.progress
+
+
+def _unusable_users(split: Split, learner: Learner) -> tuple[int, int]:
+    lengths = split.train.lengths
+    short = int((lengths < 2).sum())
+    if short == len(lengths) and learner.settings.model != "popularity":
+        held = len(split.validation) + len(split.test)
+        raise InputError(
+            f"nothing to learn from: none of the {short:,} users has 2 training events"
+            + (f" once {held:,} are held out. --split none trains on them all" if held else "")
+            + ". Is the user column the right one (--user-col)?"
+        )
+    if not learner.settings.unseen_negatives:
+        return short, 0
+    long_enough = split.train.select(lengths >= max(2, learner.items))
+    return short, int((long_enough.distinct().lengths == learner.items).sum())
+
+
+def _sample(held_out: HeldOut, count: int) -> HeldOut:
+    """All for 0, and none for -1. The sample ignores the run's seed, so that runs can be compared."""
+    return held_out.select(slice(0)) if count < 0 else held_out.sample(count or len(held_out))
+
+
+def _copy(state: State, device: torch.device | None = None) -> State:
+    return {name: tensor.to(device or tensor.device, copy=True) for name, tensor in state.items()}
+
+
+def _assign(state: State, values: State) -> None:
+    for name, tensor in values.items():
+        state[name].copy_(tensor)

@@ -1,0 +1,58 @@
+"""From a model's name to its learner."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ..errors import BackendError, InputError, check_choice
+from ..learner import Learner
+from ..settings import MODELS, SETTING_TYPES, Settings
+from .sasrec import SASRecLearner
+
+
+def learner_class(model: str) -> type[Learner]:
+    check_choice("model", model, MODELS)
+    if model == "sasrec":
+        return SASRecLearner
+    from ..baselines import LEARNERS
+
+    return LEARNERS[model]
+
+
+def settings_from(values: Mapping[str, Any]) -> Settings:
+    """`Settings.from_dict`, with the named model's own settings allowed."""
+    defaults = learner_class(values.get("model", Settings.model)).defaults
+    return Settings.from_dict(values, {k: v for k, v in defaults.items() if k not in SETTING_TYPES})
+
+
+def make_learner(settings: Settings, items: int, users: int) -> Learner:
+    """With first weights that follow from `settings.seed`."""
+    check_device(settings.device)
+    with own_randomness():
+        torch.manual_seed(settings.seed)
+        return learner_class(settings.model)(settings, items, users)
+
+
+def check_device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise InputError(f"unknown device {name!r}: use cpu, cuda or cuda:N") from None
+    if device.type != "cpu":
+        found = torch.accelerator.current_accelerator(check_available=True)
+        if (
+            found is None
+            or found.type != device.type
+            or (device.index or 0) >= torch.accelerator.device_count()
+        ):
+            raise BackendError(f"this PyTorch finds no device {name}. Use --device cpu; `doctor` says more")
+    return device
+
+
+@contextmanager
+def own_randomness() -> Iterator[None]:
+    """Leaves the caller's CPU generator as it was."""
+    with torch.random.fork_rng(devices=[]):
+        yield

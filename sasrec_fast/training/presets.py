@@ -1,0 +1,108 @@
+"""Named settings, and the choices that follow from a log's shape."""
+
+from typing import Any, NamedTuple
+
+from ..data import Split
+from ..errors import check_choice
+from ..settings import SASREC_MODELS, Settings
+
+Values = dict[str, Any]
+
+# What a row leaves out is `Settings`' default, which is the paper's.
+_PAPER: Values = {"select": "sampled", "eval_every": 5}
+_BEST: Values = {
+    "loss": "sampled-softmax",
+    "negatives": 256,
+    "schedule": "linear",
+    "warmup": 0.05,
+    "clip": 5.0,
+    "windows": True,
+    "patience": 0,
+    "eval_every": 5,
+}
+PRESETS: dict[str, Values] = {
+    "paper-dense": _PAPER | {"max_len": 200, "dropout": 0.2, "epochs": 600, "patience": 100},
+    "paper-sparse": _PAPER | {"max_len": 50, "dropout": 0.5, "epochs": 600, "patience": 100},
+    "best-dense": _BEST
+    | {"dim": 64, "max_len": 200, "dropout": 0.2, "batch_size": 32, "lr": 4e-3, "epochs": 150},
+    "best-sparse": _BEST
+    | {"dim": 128, "max_len": 50, "dropout": 0.5, "batch_size": 128, "lr": 2e-3, "epochs": 60},
+}
+PRESET_NAMES = ("auto", *PRESETS)
+
+DENSE_FROM = 40  # training events a user
+REPEATS_COMMON_FROM = 0.1  # the share of training events that repeat one of the same user's
+LAZY_FROM = 100_000  # items
+_AUTO_TARGETS = 45_000_000  # how many `auto` trains on in all: a few minutes on 2 cores
+# Validation and test each score a sample of users where users * items is above these.
+_VALIDATION_PAIRS, _TEST_PAIRS = 2_000_000_000, 20_000_000_000
+
+
+class LogShape(NamedTuple):
+    """Of the training events alone."""
+
+    users: int  # with two events or more
+    items: int
+    events: int
+    repeat_share: float
+
+    @classmethod
+    def of(cls, split: Split) -> "LogShape":
+        train = split.train
+        return cls(
+            max(1, int((train.lengths >= 2).sum())), len(split.log.items), train.events, train.repeat_share()
+        )
+
+
+def resolve(split: Split, preset: str = "auto", **overrides: Any) -> Settings:
+    """Overrides win over the preset, and the preset over what the log's shape suggests.
+
+    A baseline takes its own paper's settings, and from a preset only the protocol that chooses the epoch.
+    """
+    from .models import learner_class, settings_from
+
+    check_choice("preset", preset, PRESET_NAMES)
+    shape, model = LogShape.of(split), overrides.get("model", Settings.model)
+    chosen = auto(shape) if preset == "auto" else PRESETS[preset]
+    if model not in SASREC_MODELS:
+        chosen = {"select": chosen.get("select", Settings.select)}
+    following = {"exclude_seen": shape.repeat_share < REPEATS_COMMON_FROM, **sample_sizes(split)}
+    values = following | dict(learner_class(model).defaults) | chosen | {"preset": preset} | overrides
+    values.setdefault("unseen_negatives", values["exclude_seen"])
+    if model == "sasrec" and preset not in ("paper-dense", "paper-sparse"):
+        values.setdefault("sharing", _sharing(values))
+    if model == "sasrec":
+        values.setdefault("lazy_adam", shape.items >= LAZY_FROM and values.get("loss") != "softmax")
+    if "negatives" not in overrides and model in SASREC_MODELS and values.get("loss") in ("bce", "bpr"):
+        values["negatives"] = 1
+    return settings_from(values)
+
+
+def auto(shape: LogShape) -> Values:
+    dense = shape.events >= DENSE_FROM * shape.users
+    values = PRESETS["best-dense" if dense else "best-sparse"] | {"dim": 64}
+    windows = max(shape.users, shape.events // values["max_len"])
+    epochs = max(2, min(values["epochs"], _AUTO_TARGETS // max(1, shape.events)))
+    return values | {
+        "loss": "softmax" if shape.items <= 2 * values["negatives"] else values["loss"],
+        # A small log still needs a few dozen steps an epoch.
+        "batch_size": max(4, min(values["batch_size"], windows // 32)),
+        "epochs": epochs,
+        "eval_every": max(1, epochs // 10),
+    }
+
+
+def sample_sizes(split: Split) -> Values:
+    def size(cases: int, pairs: int, least: int, most: int) -> int:
+        affordable = max(least, min(most, pairs // max(1, len(split.log.items))))
+        return affordable if affordable < cases else 0
+
+    return {
+        "validation_users": size(len(split.validation), _VALIDATION_PAIRS, 2_000, 50_000),
+        "test_users": size(len(split.test), _TEST_PAIRS, 10_000, len(split.test)),
+    }
+
+
+def _sharing(values: Values) -> str:
+    """Many negatives are cheap only as a matrix product."""
+    return "position" if values.get("loss") in ("bce", "bpr") else "sequence"
