@@ -1,0 +1,217 @@
+"""The class of pmixer/SASRec.pytorch as a face on our ops."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..config import SASRecConfig
+from ..errors import InputError, check_choice
+from ..ops.backend import Backend
+from ..ops.choice import BACKEND_NAMES, choose
+from ..ops.counters import fresh_key
+from ..ops.weights import Affine, BlockWeights, Weights
+from .gradients import FixedPaddingRow, Recomputed
+from .grid import Grid, beside, id_array, pack_grid
+from .sources import SOURCES
+
+GENERATIONS = (2020, 2024, 2025)
+_ARGUMENTS = ("hidden_units", "num_heads", "num_blocks", "maxlen", "dropout_rate")
+_TENSORS_A_BLOCK = 12
+
+
+class PointWiseFeedForward(nn.Module):
+    """Holds a block's two layers. Only a subclass of `SASRec` with its own `log2feats` ever calls it."""
+
+    def __init__(self, dim: int, dropout: float, residual: bool) -> None:
+        super().__init__()
+        self.conv1, self.dropout1 = nn.Conv1d(dim, dim, 1), nn.Dropout(dropout)
+        self.conv2, self.dropout2 = nn.Conv1d(dim, dim, 1), nn.Dropout(dropout)
+        self.residual = residual
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.dropout2(self.conv2(self.dropout1(self.conv1(x.mT)).relu())).mT
+        return x + y if self.residual else y
+
+
+class SASRec(nn.Module):
+    """Stands in for that project's `SASRec`: the same methods, parameters and answers.
+
+    `args` has `hidden_units`, `num_heads`, `num_blocks`, `maxlen` and `dropout_rate`. `generation` is 2020,
+    2024 or 2025; left out, it is 2025 if `args` has `norm_first`, and otherwise 2024.
+    """
+
+    def __init__(
+        self, user_num: int, item_num: int, args: Any, *, generation: int | None = None, backend: str = "auto"
+    ) -> None:
+        super().__init__()
+        check_choice("back end", backend, BACKEND_NAMES)
+        if generation is None:
+            generation = 2025 if hasattr(args, "norm_first") else 2024
+        self.user_num, self.item_num = user_num, item_num
+        self.dev = getattr(args, "device", "cpu")
+        self.norm_first = bool(getattr(args, "norm_first", False))
+        self.generation, self.requested_backend = generation, backend
+        self.config = config = _config(item_num, args, generation, self.norm_first)
+
+        # Stock layers, made in the original's order, so that a seed gives the original's initial weights.
+        dim, rate, first = config.dim, config.dropout, config.first_position
+        self.item_emb = nn.Embedding(config.items + 1, dim, padding_idx=0)
+        self.pos_emb = nn.Embedding(config.max_len + first, dim, padding_idx=0 if first else None)
+        self.emb_dropout = nn.Dropout(rate)
+        self.attention_layernorms, self.attention_layers = nn.ModuleList(), nn.ModuleList()
+        self.forward_layernorms, self.forward_layers = nn.ModuleList(), nn.ModuleList()
+        self.last_layernorm = nn.LayerNorm(dim, eps=config.eps)
+        for _ in range(config.blocks):
+            self.attention_layernorms.append(nn.LayerNorm(dim, eps=config.eps))
+            self.attention_layers.append(nn.MultiheadAttention(dim, config.heads, rate))
+            self.forward_layernorms.append(nn.LayerNorm(dim, eps=config.eps))
+            self.forward_layers.append(PointWiseFeedForward(dim, rate, residual=generation < 2025))
+
+    @property
+    def backend(self) -> Backend:
+        """The back end for the parameters' present device and type."""
+        return choose(self.requested_backend, self.item_emb.weight)
+
+    def log2feats(self, log_seqs: Any) -> Tensor:
+        """Left-padded ids [B, n] to states [B, n, D], padded positions included."""
+        grid, hidden = self._encode(log_seqs)
+        return hidden.index_select(0, beside(hidden, grid.tokens())).unflatten(0, grid.shape)
+
+    def forward(self, user_ids: Any, log_seqs: Any, pos_seqs: Any, neg_seqs: Any) -> tuple[Tensor, Tensor]:
+        """Each position's score for its item in `pos_seqs` and in `neg_seqs`, both [B, n]."""
+        table = self.item_emb.weight
+        pos, neg = id_array(pos_seqs, len(table) - 1), id_array(neg_seqs, len(table) - 1)
+        if self._has_own_encoder():
+            hidden = self.log2feats(log_seqs)
+            shape, cells, tokens = tuple(hidden.shape[:2]), np.arange(pos.size), np.arange(pos.size)
+            hidden = hidden.flatten(0, 1)
+        else:
+            grid, hidden = self._encode(log_seqs)
+            shape, cells, tokens = grid.shape, grid.cells, grid.tokens()
+        if not pos.shape == neg.shape == shape:
+            raise InputError(f"log_seqs has shape {shape}, but pos_seqs {pos.shape} and neg_seqs {neg.shape}")
+
+        pos_ids, neg_ids = pos.take(cells), neg.take(cells)
+        if (pos_ids.take(tokens) != pos.ravel()).any() or (neg_ids.take(tokens) != neg.ravel()).any():
+            # The pads of some row score different items, so they cannot share a score.
+            hidden = hidden.index_select(0, beside(hidden, tokens))
+            pos_ids, neg_ids, tokens = pos.ravel(), neg.ravel(), np.arange(pos.size)
+        scores = self._scores(hidden, table, np.stack([pos_ids, neg_ids], 1)).flatten()
+        pos_logits, neg_logits = (scores.index_select(0, beside(scores, 2 * tokens + i)) for i in (0, 1))
+        return pos_logits.view(shape), neg_logits.view(shape)
+
+    def predict(self, user_ids: Any, log_seqs: Any, item_indices: Any) -> Tensor:
+        """The last position's scores [B, I] for `item_indices`, which is [I] or [B, I]."""
+        tensors = self._tensors()
+        table = tensors[0]
+        ids = id_array(item_indices, table.shape[0] - 1)
+        if self._dropout_rate() or self._has_own_encoder():
+            return self._last_scores(self.log2feats(log_seqs)[:, -1], table, ids)
+        backend, config = choose(self.requested_backend, table), self.config
+        packed = self._pack(log_seqs, tensors).packed
+
+        def quick() -> Tensor:
+            return self._last_scores(backend.last_hidden(_arranged(tensors), config, packed), table, ids)
+
+        def slow(leaves: Sequence[Tensor]) -> Tensor:
+            hidden = backend.hidden(_arranged(leaves), config, packed, None)
+            return self._last_scores(hidden[packed.offsets[1:] - 1], leaves[0], ids)
+
+        # Scripts call this outside no_grad and almost never differentiate it.
+        return Recomputed.apply(quick, slow, *tensors) if torch.is_grad_enabled() else quick()
+
+    def _encode(self, log_seqs: Any) -> tuple[Grid, Tensor]:
+        tensors = self._tensors()
+        grid = self._pack(log_seqs, tensors)
+        rate = self._dropout_rate()
+        config = self.config if rate in (0, self.config.dropout) else replace(self.config, dropout=rate)
+        key = fresh_key(tensors[0].device) if rate else None
+        return grid, self.backend.hidden(_arranged(tensors), config, grid.packed, key)
+
+    def _pack(self, log_seqs: Any, tensors: Sequence[Tensor]) -> Grid:
+        # Sizes come from the tables, which scripts may replace with larger ones.
+        items, positions, first = tensors[0], tensors[1], self.config.first_position
+        return pack_grid(log_seqs, items.shape[0] - 1, positions.shape[0] - first, first, items.device)
+
+    def _scores(self, hidden: Tensor, table: Tensor, ids: np.ndarray) -> Tensor:
+        if torch.is_grad_enabled():
+            table = FixedPaddingRow.apply(table)
+        return self.backend.sampled_scores(hidden, table, beside(table, ids))
+
+    def _last_scores(self, last: Tensor, table: Tensor, ids: np.ndarray) -> Tensor:
+        users = last.shape[0]
+        if ids.ndim == 1 or (ids.ndim == 2 and len(ids) == 1):
+            return F.linear(last, F.embedding(beside(table, ids.ravel()), table, padding_idx=0))
+        if ids.ndim != 2 or users not in (1, len(ids)):
+            raise InputError(f"item_indices must have shape [items] or [{users}, items], not {ids.shape}")
+        return self._scores(last.expand(len(ids), -1).contiguous(), table, ids)
+
+    def _dropout_rate(self) -> float:
+        layer: Any = self._modules["emb_dropout"]
+        return layer.p if layer.training else 0.0
+
+    def _has_own_encoder(self) -> bool:
+        return getattr(self.log2feats, "__func__", None) is not _OUR_ENCODER
+
+    def _tensors(self) -> list[Tensor]:
+        """The parameters in the order that `_arranged` takes, looked up afresh at each call."""
+        layers: Any = self._modules
+        tensors = [_parameter(layers["item_emb"], "weight"), _parameter(layers["pos_emb"], "weight")]
+        affine = [layers["last_layernorm"]]
+        stacks = ("attention_layernorms", "attention_layers", "forward_layernorms", "forward_layers")
+        for norm, attention, ffn_norm, ffn in zip(*(layers[name] for name in stacks), strict=True):
+            inner = ffn._modules
+            affine += (
+                norm,
+                attention,
+                attention._modules["out_proj"],
+                ffn_norm,
+                inner["conv1"],
+                inner["conv2"],
+            )
+        for layer in affine:
+            prefix = "in_proj_" if isinstance(layer, nn.MultiheadAttention) else ""
+            tensors += _parameter(layer, prefix + "weight"), _parameter(layer, prefix + "bias")
+        return tensors
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._load_from_state_dict(state, prefix, *rest)
+        stored, errors = state.get(prefix + "pos_emb.weight"), rest[-1]
+        one_row = 1 if self.generation == 2020 else -1
+        if isinstance(stored, Tensor) and stored.shape[:1] == (len(self.pos_emb.weight) + one_row,):
+            other = "2024 or 2025" if self.generation == 2020 else "2020"
+            errors.append(f"The position table is off by one row: try SASRec(..., generation={other}).")
+
+
+_OUR_ENCODER = SASRec.log2feats
+
+
+def _config(item_num: int, args: Any, generation: int, norm_first: bool) -> SASRecConfig:
+    if generation not in GENERATIONS:
+        raise InputError(f"generation must be 2020, 2024 or 2025, not {generation!r}")
+    if missing := [name for name in _ARGUMENTS if not hasattr(args, name)]:
+        raise InputError(f"args lacks {', '.join(missing)}: pass the script's parsed arguments")
+    wiring = ("-pre" if norm_first else "-post") if generation == 2025 else ""
+    sizes = (getattr(args, name) for name in _ARGUMENTS)
+    return SASRecConfig(item_num, *sizes, **SOURCES[f"pmixer-{generation}{wiring}"].form)
+
+
+def _parameter(layer: Any, name: str) -> Tensor:
+    # nn.Module's own look-up would be a third of a one-user `predict`. A parametrised layer still needs it.
+    found = layer._parameters.get(name)
+    return getattr(layer, name) if found is None else found
+
+
+def _arranged(tensors: Sequence[Tensor]) -> Weights:
+    blocks = []
+    for start in range(4, len(tensors), _TENSORS_A_BLOCK):
+        own = tensors[start : start + _TENSORS_A_BLOCK]
+        attention = Affine(own[0], own[1]), Affine(own[2], own[3]), Affine(own[4], own[5])
+        up, down = Affine(own[8].squeeze(2), own[9]), Affine(own[10].squeeze(2), own[11])
+        blocks.append(BlockWeights(*attention, Affine(own[6], own[7]), up, down))
+    return Weights(tensors[0], tensors[1], None, blocks, Affine(tensors[2], tensors[3]), None)
