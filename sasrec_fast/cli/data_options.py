@@ -9,6 +9,7 @@ import click
 
 from ..data import Ids, Log, ReadOptions, Split, SplitOptions, read_log, read_split
 from ..data.options import DATE_ORDERS, FORMATS, MIN_COUNT_MODES, SPLITS, TARGETS
+from .terminal import note, printable
 
 Command = Callable[..., Any]
 
@@ -53,6 +54,10 @@ _SPLITTING = (
 )
 
 
+def show_report(log: Log) -> None:
+    note("\n".join(map(printable, log.report.lines())))
+
+
 @dataclass(frozen=True)
 class DataFlags:
     """What the user asked for, and the two calls that act on it."""
@@ -64,7 +69,7 @@ class DataFlags:
         """Reads DATA, and says on stderr what was understood."""
         log = read_log(source, self.reading)
         if not quiet:
-            click.echo("\n".join(log.report.lines()), err=True)
+            show_report(log)
         return log
 
     def split(
@@ -73,7 +78,8 @@ class DataFlags:
         """Reads and splits DATA, in the rows of `catalogue` if given; `grow` appends new items to it."""
         split = read_split(source, self.reading, self.splitting, catalogue=catalogue, grow=grow)
         if not quiet:
-            click.echo("\n".join([*split.log.report.lines(), f"split: {split.description}"]), err=True)
+            show_report(split.log)
+            note(f"split: {split.description}")
         return split
 
 

@@ -3,9 +3,10 @@
 from .generated import Shape, generate, generated_like, write_csv
 from .histories import Histories
 from .ids import Ids
+from .items import ItemInfo, read_items
 from .log import Log, Report
 from .options import ReadOptions, SplitOptions
-from .read import read_log, read_split
+from .read import prepare, read_log, read_split
 from .shop import shop_log
 from .splits import HeldOut, Split, everything, leave_one_out
 
@@ -13,6 +14,7 @@ __all__ = [
     "HeldOut",
     "Histories",
     "Ids",
+    "ItemInfo",
     "Log",
     "ReadOptions",
     "Report",
@@ -23,6 +25,8 @@ __all__ = [
     "generate",
     "generated_like",
     "leave_one_out",
+    "prepare",
+    "read_items",
     "read_log",
     "read_split",
     "shop_log",

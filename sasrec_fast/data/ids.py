@@ -1,5 +1,6 @@
 """The user's own ids, which are text, and the rows that stand for them."""
 
+import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
@@ -24,6 +25,11 @@ def id_text(value: object) -> str:
     if isinstance(value, Integral) or (isinstance(value, Real) and float(value).is_integer()):
         return str(int(value))  # type: ignore[call-overload]
     return str(value)
+
+
+def _as_read(text: str) -> str:
+    """How the reader may have stored this id: with accents composed, and 17850.0 as 17850."""
+    return text[:-2] if text.endswith(".0") and text[:-2].isdigit() else unicodedata.normalize("NFC", text)
 
 
 class Ids:
@@ -98,10 +104,11 @@ class Ids:
         """The row of each id, or `first - 1` where it is unknown. int32"""
         names = [text if type(text) is str else id_text(text) for text in texts]
         rows = self._search(names)
-        # A spreadsheet's 17850.0 is read as 17850, so a caller may well spell it the first way.
+        if isinstance(texts, Ids):  # spelt as they were read, and distinct: two must not meet in one row
+            return rows
         for place in np.flatnonzero(rows < self.first).tolist():
-            if names[place].endswith(".0") and names[place][:-2].isdigit():
-                rows[place] = self._search([names[place][:-2]])[0]
+            if (spelling := _as_read(names[place])) != names[place]:
+                rows[place] = self._search([spelling])[0]
         return rows
 
     def take(self, rows: np.ndarray) -> "Ids":

@@ -8,6 +8,7 @@ import numpy as np
 
 from .histories import BLOCK_EVENTS, Histories, offsets_of
 from .ids import Ids
+from .storage import IN_MEMORY, Storage
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Report:
     format: str = ""
     columns: dict[str, str] = field(default_factory=dict)  # "user", "item", "time", ...: the column's name
     time_unit: str | None = None  # of Log.times: "s", "ms", "us" or "ns" since 1970; None for a bare order
+    time_scale: int = 1  # Log.times is the source's numbers times this, which keeps their decimals
+    tied_share: float | None = None  # of events as read, that share their time with another of the user's
     dropped: tuple[Dropped, ...] = ()
     steps: tuple[Counts, ...] = ()
     notes: tuple[str, ...] = ()
@@ -70,6 +73,7 @@ class Log:
     report: Report = field(default_factory=Report)
     unknown_events: int = 0  # the 0s that in_catalogue left in the histories
     unknown_items: int = 0
+    stored_train: Histories | None = None  # leave one out's training events, where a prepared log maps them
 
     def counts(self, step: str) -> Counts:
         return Counts(step, self.histories.events, len(self.users), len(self.items))
@@ -95,35 +99,44 @@ class Log:
         if items == self.items:
             return self
         rows = np.concatenate([np.zeros(1, np.int32), items.rows(self.items)])
-        moved = look_up(rows, self.histories.items)
+        moved = _renumber(self.histories.items, rows, out=np.empty(self.histories.events, np.int32))
         return replace(
             self,
             histories=Histories(moved, self.histories.offsets),
             items=items,
+            stored_train=None,
             unknown_events=len(moved) - int(np.count_nonzero(moved)),
             unknown_items=self.unknown_items + len(self.items) - int(np.count_nonzero(rows)),
         )
 
-    def where(self, keep: np.ndarray) -> "Log":
+    def where(self, keep: np.ndarray, storage: Storage = IN_MEMORY) -> "Log":
         """The events that a mask picks, without the users and items left with none."""
-        kept = self.histories.where(keep)
-        users = np.flatnonzero(kept.lengths)
+        lengths = self.histories.count_where(keep)
+        users = np.flatnonzero(lengths)
+        kept = Histories(_picked(self.histories.items, keep, storage), offsets_of(lengths[users]))
         used = kept.item_counts(len(self.items)) > 0
         used[0] = False
+        _renumber(kept.items, np.cumsum(used, dtype=np.int32), out=kept.items)
         return replace(
             self,
-            histories=Histories(
-                look_up(np.cumsum(used, dtype=np.int32), kept.items), offsets_of(kept.lengths[users])
-            ),
+            histories=kept,
             users=self.users.take(users),
             items=self.items.take(np.flatnonzero(used)),
-            times=None if self.times is None else self.times[keep],
+            times=None if self.times is None else _picked(self.times, keep, storage),
+            stored_train=None,
         )
 
 
-def look_up(table: np.ndarray, index: np.ndarray) -> np.ndarray:
-    """`table[index]`, without NumPy's 8-byte copy of the whole index."""
-    values = np.empty(len(index), table.dtype)
-    for start in range(0, len(index), BLOCK_EVENTS):
-        values[start : start + BLOCK_EVENTS] = table[index[start : start + BLOCK_EVENTS]]
-    return values
+def _picked(values: np.ndarray, keep: np.ndarray, storage: Storage) -> np.ndarray:
+    picked, filled = storage.array(int(np.count_nonzero(keep)), values.dtype), 0
+    for start in range(0, len(values), BLOCK_EVENTS):
+        block = values[start : start + BLOCK_EVENTS][keep[start : start + BLOCK_EVENTS]]
+        picked[filled : filled + len(block)] = block
+        filled += len(block)
+    return picked
+
+
+def _renumber(items: np.ndarray, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
+    for start in range(0, len(items), BLOCK_EVENTS):
+        out[start : start + BLOCK_EVENTS] = rows[items[start : start + BLOCK_EVENTS]]
+    return out

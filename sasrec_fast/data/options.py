@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import isfinite
-from pathlib import Path
+from typing import Any
 
 from ..errors import InputError, check_choice
 
@@ -33,15 +33,15 @@ class ReadOptions:
     # Filters, in the order in which they are applied.
     min_rating: float | None = None
     drop_repeats: bool = False  # of the item just before
-    min_user_events: int = 1
-    min_item_events: int = 1
+    min_user_events: int | None = None  # both 1, but 5 for the downloaded logs, as in the paper
+    min_item_events: int | None = None
     min_count_mode: str = "one-pass"
 
     def __post_init__(self) -> None:
         check_choice("format", self.format, FORMATS)
         check_choice("date order", self.date_order, DATE_ORDERS)
         check_choice("minimum-count mode", self.min_count_mode, MIN_COUNT_MODES)
-        if min(self.min_user_events, self.min_item_events) < 1:
+        if any(least is not None and least < 1 for least in (self.min_user_events, self.min_item_events)):
             raise InputError("--min-user-events and --min-item-events must be at least 1")
         if self.shuffle_ties is not None and self.shuffle_ties < 0:
             raise InputError(f"--shuffle-ties takes a seed of 0 or more, not {self.shuffle_ties}")
@@ -57,8 +57,8 @@ class SplitOptions:
     # A share of the events in time order, such as 0.8 or "80%", or a time spelt as in the log.
     validation_from: str | float | None = None
     test_from: str | float | None = None
-    validation_data: str | Path | None = None  # or a table
-    test_data: str | Path | None = None
+    validation_data: Any = None  # a path or a table
+    test_data: Any = None
     targets: str = "last"  # which of a user's held-out events are scored, where there are several
 
     def __post_init__(self) -> None:

@@ -1,46 +1,40 @@
-"""From a file or a table to a Log."""
+"""From whatever the user gives as DATA to a Log or a Split."""
 
+import os
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..errors import InputError
-from .histories import Histories, offsets_of
+from . import downloads
+from .cuts import joined, split_by_time
+from .filters import filtered
 from .ids import Ids
-from .log import Log, Report
+from .log import Log
 from .options import ReadOptions, SplitOptions
-from .splits import Split, everything, leave_one_out
+from .prepared import check_destination, is_prepared, load_prepared, save_prepared
+from .splits import Split, everything, leave_one_out, split_at
+from .storage import IN_MEMORY, Storage
+
+_PAPER_LEAST_EVENTS = 5
+_LATER_FILTERS = ("drop_repeats", "min_user_events", "min_item_events", "min_count_mode")
 
 
 def read_log(source: Any, options: ReadOptions | None = None) -> Log:
-    if isinstance(source, Log):
-        return source
-    import pyarrow as pa
-    import pyarrow.csv as csv
+    """Reads a file, folder, archive, prepared log, "ml-1m" or "ml-100k", or a pandas, Polars or Arrow table."""
+    return _read(source, options or ReadOptions(), IN_MEMORY)
 
-    if isinstance(source, str | Path):
-        if not Path(source).is_file():
-            raise InputError(f"{source} does not exist")
-        plain = ".txt" in Path(source).suffixes
-        table = csv.read_csv(
-            source, csv.ReadOptions(autogenerate_column_names=plain), csv.ParseOptions(delimiter=" " if plain else ",")
-        )
-    else:
-        table = pa.table(source)
-    coded = []
-    for first in (0, 1):
-        column = table[first].cast(pa.string()).combine_chunks().dictionary_encode()
-        names = column.dictionary.to_pylist()
-        ids = Ids(sorted(names, key=lambda name: (len(name), name)), first)
-        coded.append((ids, ids.rows(names)[column.indices.to_numpy()]))
-    (users, owners), (items, rows) = coded
-    times = table[table.num_columns - 1].to_numpy() if table.num_columns > 2 else None
-    order = np.lexsort((owners,) if times is None else (times, owners))
-    histories = Histories(rows[order], offsets_of(np.bincount(owners)))
-    return Log(
-        histories, users, items, None if times is None else times[order], Report(str(source)[:80], "csv")
-    )
+
+def prepare(source: Any, out: str | Path, options: ReadOptions | None = None) -> Log:
+    """Stores a log for mapping into memory. Events pass through scratch files beside `out`; ids stay in memory."""
+    out = Path(out)
+    check_destination(out)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        save_prepared(_read(source, options or ReadOptions(), Storage(out.parent)), out)
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror or error}. Nothing was changed") from error
+    return load_prepared(out)
 
 
 def read_split(
@@ -51,9 +45,52 @@ def read_split(
     catalogue: Ids | None = None,
     grow: bool = False,
 ) -> Split:
-    log = read_log(source, options)
+    """Reads and splits. With `catalogue`, items keep its rows; others are added to it (`grow`) or unknown."""
+    options, split = options or ReadOptions(), split or SplitOptions()
+    if split.method == "files" and max(options.min_user_events or 1, options.min_item_events or 1) > 1:
+        raise InputError("your own split is used unchanged, so minimum counts cannot be applied to it")
+    log, cuts = read_log(source, options), None
+    if split.method == "files":
+        held = (
+            None if data is None else read_log(data, options)
+            for data in (split.validation_data, split.test_data)
+        )
+        log, *cuts = joined(log, *held)
     if catalogue is not None:
         log = log.in_catalogue(catalogue.grown(log.items) if grow else catalogue)
-    if split and split.method in ("time", "files"):
-        raise InputError(f"the {split.method} split is not available yet")
-    return everything(log) if split and split.method == "none" else leave_one_out(log)
+    if cuts:
+        return split_at(log, cuts[0], cuts[1], split.targets, "from your own files")
+    if split.method == "time":
+        return split_by_time(log, split, options.date_order)
+    return everything(log) if split.method == "none" else leave_one_out(log)
+
+
+def local_path(source: str | os.PathLike[str]) -> Path:
+    if not str(source) or "\0" in str(source):
+        raise InputError(f"{str(source)!r} is not a file's name")
+    if "://" in str(source):
+        raise InputError(f"{source} is an address. Download it, and give the file")
+    return Path(os.path.expanduser(source))
+
+
+def _read(source: Any, options: ReadOptions, storage: Storage) -> Log:
+    if download := downloads.by_name(source):
+        source = downloads.fetch(download) / download.events
+        options = replace(
+            options,
+            min_user_events=options.min_user_events or _PAPER_LEAST_EVENTS,
+            min_item_events=options.min_item_events or _PAPER_LEAST_EVENTS,
+        )
+    if isinstance(source, str | os.PathLike):
+        source = local_path(source)
+        source = load_prepared(source) if is_prepared(source) else source
+    if isinstance(source, Log):
+        for field in fields(options):
+            if field.name not in _LATER_FILTERS and getattr(options, field.name) != field.default:
+                flag = "--" + field.name.replace("_", "-")
+                raise InputError(f"{source.report.source} has been read already, so {flag} comes too late")
+        return filtered(source, options, storage)
+
+    from .reading.reader import read_events
+
+    return filtered(read_events(source, options, storage), options, storage)

@@ -68,21 +68,31 @@ def everything(log: Log) -> Split:
     return Split(log, log.histories.known(), nothing, nothing, "nothing held out")
 
 
+def training_lengths(histories: Histories) -> np.ndarray:
+    """How many of each user's events leave one out trains on."""
+    return histories.lengths - 2 * (histories.lengths >= 3)
+
+
 def leave_one_out(log: Log) -> Split:
     """Each user's last event is the test target, the one before it validation. Shorter users only train."""
-    lengths = log.histories.lengths
-    held = lengths >= 3
-    return split_at(log, lengths - 2 * held, lengths - held, "last", "leave one out")
+    trained = training_lengths(log.histories)
+    test_from = np.minimum(trained + 1, log.histories.lengths)
+    return split_at(log, trained, test_from, "last", "leave one out", log.stored_train)
 
 
 def split_at(
-    log: Log, validation_from: np.ndarray, test_from: np.ndarray, targets: str, description: str
+    log: Log,
+    validation_from: np.ndarray,
+    test_from: np.ndarray,
+    targets: str,
+    description: str,
+    train: Histories | None = None,
 ) -> Split:
-    """Cuts each history at the given places into training, validation and test events."""
+    """Cuts each history at the given places. `train` is the part before the first cut, if it is at hand."""
     histories = log.histories
     return Split(
         log,
-        histories.head(validation_from).known(),
+        histories.head(validation_from).known() if train is None else train,
         _held_out(histories, validation_from, test_from, targets),
         _held_out(histories, test_from, histories.lengths, targets),
         description,

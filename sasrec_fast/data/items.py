@@ -1,0 +1,25 @@
+"""Titles and categories of items, for showing beside their ids."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import downloads
+from .read import local_path
+
+
+@dataclass(frozen=True)
+class ItemInfo:
+    """By item id. An item with no title, or with no categories, is left out of that dict."""
+
+    titles: dict[str, str] = field(default_factory=dict)
+    categories: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+
+def read_items(source: Any) -> ItemInfo:
+    """Reads a file or table, in any format that a log may have, with an item id and a title or categories."""
+    from .reading.catalogue import read_catalogue
+
+    if download := downloads.by_name(source):
+        source = downloads.fetch(download) / download.items
+    return ItemInfo(*read_catalogue(local_path(source) if isinstance(source, str | os.PathLike) else source))

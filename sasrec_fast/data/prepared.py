@@ -1,0 +1,135 @@
+"""A log in one file that is mapped into memory instead of parsed, and that processes share.
+
+The layout: MAGIC, the length of a JSON header in 8 bytes, the header, then the arrays that it lists, little-endian
+and each starting on a multiple of 64 bytes.
+"""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from .histories import Histories, blocks_of, offsets_of
+from .ids import Ids
+from .log import Counts, Dropped, Log, Report
+from .splits import training_lengths
+from .storage import replacing
+
+MAGIC = b"\x89sasrec-fast log"
+VERSION = 1
+_ALIGNMENT = 64
+_TYPES = {
+    "offsets": "<i8",
+    "items": "<i4",
+    "train_items": "<i4",  # under leave one out, so that training needs no private copy
+    "times": "<i8",
+    "user_offsets": "<i8",
+    "user_utf8": "u1",
+    "item_offsets": "<i8",
+    "item_utf8": "u1",
+}
+
+
+def is_prepared(path: Path) -> bool:
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def check_destination(path: Path) -> None:
+    if path.exists() and not is_prepared(path):
+        raise InputError(
+            f"{path} exists and is not a prepared log, so it is left alone. Give a new file's name"
+        )
+
+
+def save_prepared(log: Log, path: Path) -> None:
+    """Replaces `path` in one step, or not at all."""
+    check_destination(path)
+    if log.unknown_events:
+        raise InputError("a log with items outside its catalogue cannot be stored")
+    histories, lengths = log.histories, training_lengths(log.histories)
+    arrays = {
+        "offsets": histories.offsets,
+        "items": histories.items,
+        "times": np.zeros(0, np.int64) if log.times is None else log.times,
+        "user_offsets": log.users.offsets,
+        "user_utf8": log.users.utf8,
+        "item_offsets": log.items.offsets,
+        "item_utf8": log.items.utf8,
+    }
+    sizes = {name: len(array) for name, array in arrays.items()} | {"train_items": int(lengths.sum())}
+    pieces: dict[str, Iterable[np.ndarray]] = {name: [array] for name, array in arrays.items()}
+    pieces["train_items"] = (
+        histories.select(slice(first, last)).head(lengths[first:last]).items
+        for first, last in blocks_of(histories.offsets)
+    )
+    facts = {"version": VERSION, "sizes": sizes, "fingerprint": log.fingerprint, "report": asdict(log.report)}
+    header = json.dumps(facts).encode()
+    with replacing(path) as file:
+        file.write(MAGIC + len(header).to_bytes(8, "little") + header)
+        for name, kind in _TYPES.items():
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            for piece in pieces[name]:
+                file.write(np.ascontiguousarray(piece, kind).data)
+
+
+def load_prepared(path: Path) -> Log:
+    """Checks the whole file against its fingerprint, so that no damaged index reaches native code."""
+    mapped = np.asarray(np.memmap(path, np.uint8, "r"))
+    start = len(MAGIC) + 8
+    end = start + int.from_bytes(mapped[len(MAGIC) : start], "little")
+    try:
+        facts = json.loads(mapped[start : min(end, 1 << 24)].tobytes())
+        if facts["version"] == VERSION:
+            return _checked_log(mapped, end, facts, path)
+    except (ValueError, KeyError, TypeError, IndexError) as error:
+        raise InputError(
+            f"{path} is damaged or cut off ({error}). Run `sasrec-fast prepare` again"
+        ) from error
+    raise InputError(
+        f"{path} is a prepared log of format {facts['version']}, and this version reads format {VERSION}. "
+        "Upgrade sasrec-fast, or run `sasrec-fast prepare` again"
+    )
+
+
+def _checked_log(mapped: np.ndarray, end: int, facts: dict[str, Any], path: Path) -> Log:
+    arrays = {}
+    for name, kind in _TYPES.items():
+        start = end + -end % _ALIGNMENT
+        end = start + facts["sizes"][name] * np.dtype(kind).itemsize
+        if not start <= end <= len(mapped):
+            raise ValueError(f"it has {len(mapped):,} bytes, and its {name} end at {end:,}")
+        arrays[name] = mapped[start:end].view(kind)
+    report = facts["report"] | {
+        "source": str(path),
+        "format": f"prepared from {facts['report']['source']}",
+        "dropped": tuple(Dropped(**drop) for drop in facts["report"]["dropped"]),
+        "steps": tuple(Counts(**step) for step in facts["report"]["steps"]),
+        "notes": tuple(facts["report"]["notes"]),
+    }
+    histories = Histories(arrays["items"], arrays["offsets"])
+    train = Histories(arrays["train_items"], offsets_of(training_lengths(histories)))
+    users = Ids.from_buffers(arrays["user_utf8"], arrays["user_offsets"], first=0)
+    items = Ids.from_buffers(arrays["item_utf8"], arrays["item_offsets"])
+    log = Log(
+        histories,
+        users,
+        items,
+        arrays["times"] if len(arrays["times"]) else None,
+        Report(**report),
+        stored_train=train,
+    )
+    if log.fingerprint != facts["fingerprint"]:
+        raise ValueError("its contents do not match its fingerprint")
+    if len(users) != len(histories) or len(arrays["times"]) not in (0, histories.events):
+        raise ValueError("its arrays disagree in size")
+    histories.check(len(items))
+    train.check(len(items))
+    return log

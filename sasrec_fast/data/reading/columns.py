@@ -1,0 +1,318 @@
+"""Which column is the user, the item, the time and the rating."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ...errors import InputError
+from .. import dates
+from ..options import ReadOptions
+from .source import Ledger, Source
+from .values import MISSING
+
+
+def _ids(nouns: str, exact: str = "") -> frozenset[str]:
+    endings = ("id", "ids", "idx", "no", "nr", "num", "number", "code", "key", "uuid")
+    return frozenset(noun + ending for noun in nouns.split() for ending in endings) | frozenset(exact.split())
+
+
+def _names(nouns: str, exact: str = "") -> frozenset[str]:
+    return frozenset(noun + ending for noun in nouns.split() for ending in ("", "s", "name")) | _ids(
+        "", exact
+    )
+
+
+_PEOPLE = (
+    "customer cust visitor reviewer client member buyer shopper account player listener reader viewer person"
+)
+_VISITS = "session visit"
+_BASKETS = "order invoice basket cart transaction playlist sequence"
+_GOODS = (
+    "product movie film article book track song video game app news content listing business venue poi recipe"
+)
+_GOODS += " anime prod"
+
+# For each role, tiers of usual names. The first tier with a match decides; two matches in it are ambiguous.
+USUAL_NAMES: dict[str, tuple[frozenset[str], ...]] = {
+    "user": (
+        _ids("user", "uid"),
+        _ids(_PEOPLE, "userpseudoid"),
+        _names("user", "u"),
+        _names(_PEOPLE),
+        _ids(_VISITS, "session usersession"),
+        _ids(_BASKETS, "invoice basket"),
+    ),
+    "item": (
+        _ids("item", "iid"),
+        _ids(_GOODS + " stock sku", "asin sku isbn aid"),
+        _names("item", "i parentasin"),
+        _names(_GOODS),
+    ),
+    "time": (
+        frozenset(
+            ("timestamp", "ts", "unixreviewtime", "unixtime", "unixtimestamp", "epoch", "eventtimestamp")
+        ),
+        frozenset(("datetime", "eventtime", "eventts", "occurredat")),
+        frozenset(("time", "t")),
+        frozenset(("date", "eventdate", "dt", "day", "tdat", "createdat", "when")),
+        frozenset(("timeframe", "position", "pos", "step", "seq", "seqno", "sequencenumber")),
+    ),
+    "rating": (
+        frozenset(("rating", "ratings")),
+        frozenset(("overall", "stars", "score", "bookrating", "rate")),
+    ),
+}
+_SESSIONS, _WITHIN_DAY = USUAL_NAMES["user"][4], USUAL_NAMES["time"][4]
+_TIME_WORD = re.compile(r"time|date|epoch|^ts|(ed(at|on)|ts)$")
+_NOT_EVENT_TIME = re.compile(
+    r"birth|sign|regist|releas|publi|join|expir|updat|modif|export|load|ship|deliver"
+)
+
+
+@lru_cache(4096)
+def simplified(name: str) -> str:
+    """ "User ID", "userId" and RecBole's "user_id:token" are all "userid"."""
+    name = re.sub(r":(token|float)(_seq)?$|\s*[(\[].*[)\]]$", "", name.strip()[:200])
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def roles_named(cells: Iterable[str], options: ReadOptions) -> int:
+    """How many roles a row would name, if it were the header."""
+    cells = {simplified(cell) for cell in cells}
+    count = 0
+    for role, tiers in USUAL_NAMES.items():
+        given = str(getattr(options, f"{role}_col") or "")
+        named = bool(given) and not given.isdigit() and simplified(given) in cells
+        count += named or any(cells & tier for tier in tiers)
+    return count
+
+
+def _present(values: list[str], most: int = 200) -> list[str]:
+    return [value for value in values if value not in MISSING][:most]
+
+
+def _mostly(values: list[str], test: Callable[[str], object]) -> bool:
+    values = _present(values)
+    return bool(values) and sum(bool(test(value)) for value in values) >= 0.6 * len(values)
+
+
+def is_moment(text: str) -> bool:
+    """Whether a value could only be a point in time: a date, or a count since 1970."""
+    number = dates.number(text)
+    return bool(dates.epoch_unit(number[0]) if number else len(text) < 80 and dates.moments(text))
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Indices of columns. A second time column is a time of day, or settles ties in the first."""
+
+    user: int
+    item: int
+    times: tuple[int, ...]
+    rating: int | None
+
+    def indices(self) -> list[int]:
+        return [self.user, self.item, *self.times, *([] if self.rating is None else [self.rating])]
+
+    def describe(self, source: Source) -> dict[str, str]:
+        names = [name if source.has_header else f"column {name}" for name in source.names]
+        described = {"user": names[self.user], "item": names[self.item]}
+        described["time"] = ", then ".join(names[index] for index in self.times) or "row order"
+        return described | ({} if self.rating is None else {"rating": names[self.rating]})
+
+
+def find_roles(source: Source, options: ReadOptions, ledger: Ledger) -> Roles:
+    user, item, rating = (
+        named_column(source, getattr(options, f"{role}_col"), f"--{role}-col")
+        for role in ("user", "item", "rating")
+    )
+    times = _given_times(source, options.time_col)
+    taken = {user, item, rating, *(times or ())}
+    free = [index for index in range(len(source.names)) if index not in taken]
+    if source.has_header:
+        user = _user(source, free, ledger) if user is None else user
+        item = usual_column(source, USUAL_NAMES["item"], free, "item") if item is None else item
+        for role, index in (("user", user), ("item", item)):
+            if index is None:
+                article = "an" if role == "item" else "a"
+                raise _refusal(source, f"has no column that looks like {article} {role} id.", role)
+        free = [index for index in free if index not in (user, item)]
+        times = _times(source, free, ledger) if times is None else times
+        if rating is None and options.min_rating is not None:
+            rating = usual_column(source, USUAL_NAMES["rating"], free, "rating")
+    else:
+        user, item, times, rating = _by_position(source, user, item, times, rating, free)
+    if options.min_rating is not None and rating is None:
+        raise _refusal(source, "has no column that looks like a rating, which --min-rating needs.", "rating")
+    assert user is not None and item is not None
+    if user == item:
+        raise InputError(f"the column {source.names[user]!r} cannot be both the user and the item")
+    return Roles(user, item, times, None if options.min_rating is None else rating)
+
+
+def _refusal(source: Source, problem: str, role: str, more: str = "") -> InputError:
+    names = ", ".join(name[:60] for name in source.names[:40])
+    if not source.has_header:
+        names += f" (no header; the first row is {[values[0] for values in source.sample[:8] if values]})"
+    return InputError(f"{source.name} {problem}\n  columns: {names}\n  name it with --{role}-col{more}")
+
+
+def named_column(source: Source, name: str | int | None, flag: str) -> int | None:
+    """The column that the user named, or numbered from 1."""
+    if name is None:
+        return None
+    name = str(name)
+    for spell in (str, simplified):
+        found = [index for index, other in enumerate(source.names) if spell(other) == spell(name)]
+        if len(found) > 1:
+            raise InputError(f"{source.name} has {len(found)} columns called {name!r}. Give {flag} a number")
+        if found:
+            return found[0]
+    if name.isdecimal() and 1 <= int(name) <= len(source.names):
+        return int(name) - 1
+    nearest = difflib.get_close_matches(name, source.names, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    raise InputError(
+        f"{source.name} has no column {name!r} for {flag}.{hint}\n  columns: {', '.join(source.names)}"
+    )
+
+
+def usual_column(source: Source, tiers: Iterable[frozenset[str]], free: list[int], role: str) -> int | None:
+    for tier in tiers:
+        found = [index for index in free if simplified(source.names[index]) in tier]
+        if found:
+            return _only(source, found, role)
+    return None
+
+
+def _only(source: Source, found: list[int], role: str) -> int:
+    if len(found) > 1:
+        names = " and ".join(repr(source.names[index]) for index in found)
+        raise _refusal(source, f"is ambiguous: {names} could each be the {role}.", role)
+    return found[0]
+
+
+def _given_times(source: Source, given: str | None) -> tuple[int, ...] | None:
+    if given is None:
+        return None
+    given = str(given)
+    if given.lower() == "none" and given not in source.names:
+        return ()
+    names = [given] if given in source.names else given.split(",")
+    if len(names) > 2:
+        raise InputError(f"--time-col takes one or two columns, not {len(names)}")
+    return tuple(named_column(source, name.strip(), "--time-col") or 0 for name in names)
+
+
+def _user(source: Source, free: list[int], ledger: Ledger) -> int | None:
+    user = usual_column(source, USUAL_NAMES["user"], free, "user")
+    if user is None or not source.sample[user]:
+        return user
+    absent = [sum(value in MISSING for value in values) / max(len(values), 1) for values in source.sample]
+    sessions = [index for index in free if simplified(source.names[index]) in _SESSIONS]
+    if absent[user] > 1 / 3 and len(sessions) == 1 and absent[sessions[0]] < absent[user] / 2:
+        ledger.note(
+            f"{source.names[user]} is missing from {absent[user]:.0%} of the first rows, so each "
+            f"{source.names[sessions[0]]} is a history (--user-col changes that)"
+        )
+        return sessions[0]
+    return user
+
+
+def _times(source: Source, free: list[int], ledger: Ledger) -> tuple[int, ...]:
+    names = {index: simplified(source.names[index]) for index in free}
+    clocks = [index for index in free if _mostly(source.sample[index], dates.is_clock)]
+    others = [index for index in free if index not in clocks]
+    main = usual_column(source, USUAL_NAMES["time"][:-1], others, "time")
+    if main is None:
+        # An unusual name: its values must show that it is a time. Bare numbers need a hint in the name too.
+        found = [
+            index
+            for index in others
+            if _mostly(source.sample[index], is_moment)
+            and (_TIME_WORD.search(names[index]) or not _mostly(source.sample[index], dates.number))
+        ]
+        found = [index for index in found if not _NOT_EVENT_TIME.search(names[index])]
+        main = _only(source, found, "time") if found else None
+    if main is None:
+        main = usual_column(source, [_WITHIN_DAY], others, "time")
+        hinted = [i for i in free if re.search("timestamp|^time|date$", names[i]) or i in clocks]
+        hinted += [i for i in others if _mostly(source.sample[i], is_moment) and i not in hinted]
+        if main is None and hinted:
+            problem = f"has no clear time column, though {source.names[hinted[0]]!r} may be one."
+            raise _refusal(source, problem, "time", ", or take the order of rows with --time-col none")
+        if main is None and free:
+            ledger.note(f"no time column among {', '.join(source.names)}: the order of rows is taken as time")
+        return () if main is None else (main,)
+    if any(
+        re.search(r"\d:\d\d", value) and "00:00:00" not in value for value in _present(source.sample[main])
+    ):
+        return (main,)
+    if not _mostly(source.sample[main], is_moment):  # such as time = 930, beside date
+        day = usual_column(source, USUAL_NAMES["time"][3:4], [i for i in others if i != main], "time")
+        if day is not None and _mostly(source.sample[day], is_moment):
+            problem = (
+                f"is ambiguous: {source.names[day]!r} and {source.names[main]!r} could each be the time."
+            )
+            raise _refusal(
+                source, problem, "time", f", or both with --time-col {source.names[day]},{source.names[main]}"
+            )
+    finer = clocks or [index for index in others if names[index] in _WITHIN_DAY]
+    is_day = not _mostly(source.sample[main], dates.number) or names[main] in USUAL_NAMES["time"][3]
+    return (main, finer[0]) if is_day and len(finer) == 1 else (main,)
+
+
+def _is_rating(text: str) -> bool:
+    number = dates.number(text)
+    return number is not None and 0 <= number[0] <= 5
+
+
+def _by_position(
+    source: Source,
+    user: int | None,
+    item: int | None,
+    times: tuple[int, ...] | None,
+    rating: int | None,
+    free: list[int],
+) -> tuple[int, int, tuple[int, ...], int | None]:
+    """With no header: user, item, then perhaps a rating, with the time wherever its values show it."""
+    needed = (user is None) + (item is None)
+    if times is None and len(free) > needed:
+        found = [index for index in free if _mostly(source.sample[index], is_moment)]
+        written = [index for index in found if not _mostly(source.sample[index], dates.number)]
+        found = written or [
+            index for index in found if index not in free[:needed]
+        ]  # long ids look like times
+        if found:
+            times = (_only(source, found, "time"),)
+            if times[0] + 1 in free and _mostly(source.sample[times[0] + 1], dates.is_clock):
+                times += (times[0] + 1,)
+            free = [index for index in free if index not in times]
+    if len(free) < needed:
+        raise _refusal(source, "has too few columns for a user and an item.", "item")
+    user = free.pop(0) if user is None else user
+    item = free.pop(0) if item is None else item
+    if rating is None and free and all(map(_is_rating, _present(source.sample[free[0]], 1000))):
+        if times is not None or len(free) > 1 or not _counts_up(source, user, free[0]):
+            rating = free.pop(0)
+    if times is None and free:
+        numeric = len(free) == 1 and _mostly(source.sample[free[0]], dates.number)
+        if not numeric or not (rating is not None or _counts_up(source, user, free[0])):
+            more = ", take the order of rows with --time-col none, or read one user a line with --format sequences"
+            raise _refusal(source, "has no header, and no column that is clearly the time.", "time", more)
+        times = (free[0],)
+    return user, item, times or (), rating
+
+
+def _counts_up(source: Source, user: int, column: int) -> bool:
+    """Whether the column rises along each user's rows, so that it and the order of rows agree."""
+    last: dict[str, tuple[int, int]] = {}
+    for owner, text in zip(source.sample[user], source.sample[column], strict=True):
+        value = dates.number(text)
+        if value is None or (owner in last and value <= last[owner]):
+            return False
+        last[owner] = value
+    return len(last) < len(source.sample[user])

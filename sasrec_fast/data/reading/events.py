@@ -1,0 +1,222 @@
+"""Gathers the usable rows of a log's parts, then sorts them into histories, a block at a time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...errors import InputError
+from .. import dates
+from ..histories import Histories, blocks_of, offsets_of, starts_of_runs
+from ..log import Log, Report
+from ..options import ReadOptions
+from ..storage import Spool, Storage
+from .coder import Coder
+from .columns import Roles
+from .source import Chunk, Ledger, Source
+from .times import CLOCK, DATE, TimeColumn
+from .values import as_numbers, as_text, flags, is_missing
+
+LONGEST_ID = 4096
+
+
+def _in_unit(whole: np.ndarray, unit: str) -> np.ndarray:
+    low, high = (bound * dates.TICKS[unit] for bound in dates.EPOCH_SECONDS)
+    return (whole >= low) & (whole <= high)
+
+
+class _Moments:
+    """Stored times, and the one integer scale that keeps all their digits."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.whole, self.billionths = storage.spool(), storage.spool()
+        self.scale, self.lowest, self.highest = 1, 2**63, -(2**63)
+        self.units: list[str] = []
+        self.in_unit = dict.fromkeys(dates.TICKS, 0)
+
+    def append(self, whole: np.ndarray, billionths: np.ndarray) -> None:
+        self.whole.append(whole)
+        self.billionths.append(billionths if billionths.any() else billionths[:0])
+        while billionths.any() and (billionths % (dates.NANOS // self.scale)).any():
+            self.scale *= 1000
+        self.lowest, self.highest = min(self.lowest, int(whole.min())), max(self.highest, int(whole.max()))
+        for unit in dates.TICKS:
+            self.in_unit[unit] += int(np.count_nonzero(_in_unit(whole, unit)))
+
+    def settle(self, events: int, are_dates: bool, ledger: Ledger) -> str | None:
+        """Fixes the scale, and gives the unit if the times count from 1970."""
+        while max(-self.lowest, self.highest + 1) * self.scale >= 2**63 and self.scale > 1:
+            self.scale //= 1000
+        units = ["s"] if are_dates else [unit for unit, count in self.in_unit.items() if count]
+        self.units = units if are_dates or sum(self.in_unit.values()) == events else []
+        if len(self.units) > 1:
+            self.scale = min(self.scale, dates.NANOS // dates.TICKS[units[-1]])
+            ledger.note(f"times are in {' and '.join(units)} since 1970, and were brought to one unit")
+        elif (
+            len(units) == 1 and self.in_unit[units[0]] > events / 2
+        ):  # a few stray zeros do not hide the unit
+            self.units = units
+        ticks = dates.TICKS[self.units[-1]] * self.scale if self.units else 0
+        return next((unit for unit in dates.TICKS if dates.TICKS[unit] == ticks), None)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        for whole, billionths in zip(self.whole, self.billionths, strict=True):
+            values = whole * self.scale + (
+                billionths // (dates.NANOS // self.scale) if len(billionths) else 0
+            )
+            for unit in self.units[:-1]:
+                values[_in_unit(whole, unit)] *= dates.TICKS[self.units[-1]] // dates.TICKS[unit]
+            yield values
+
+
+class Events:
+    def __init__(
+        self,
+        first: Source,
+        roles: Roles,
+        options: ReadOptions,
+        ledger: Ledger,
+        storage: Storage,
+        orders: list[str] | None,
+    ) -> None:
+        self.options, self.ledger, self.storage = options, ledger, storage
+        self.names = [first.names[index] for index in roles.indices()]
+        self.has_header = first.has_header and bool(first.delimiter)
+        self.coders = [Coder(role, storage) for role in ("user id", "item id")]
+        self.time_columns = [
+            TimeColumn(
+                first.names[index], replace(options, time_format=None) if n else options, ledger, orders
+            )
+            for n, index in enumerate(roles.times)
+        ]
+        self.moments = [_Moments(storage) for _ in roles.times]
+        self.count = 0
+
+    def add(self, chunk: Chunk) -> None:
+        ids = [as_text(column, name) for column, name in zip(chunk.columns[:2], self.names, strict=False)]
+        keep = self._with_ids(chunk, ids)
+        times = []
+        for reader, column in zip(self.time_columns, chunk.columns[2:], strict=False):
+            values, keep = reader.read(column, chunk, keep)
+            times.append(values)
+        if self.options.min_rating is not None:
+            keep = self._well_rated(chunk, keep, self.options.min_rating)
+        if not keep.any():
+            return
+        if len(times) == 2 and (self.time_columns[0].kind, self.time_columns[1].kind) == (DATE, CLOCK):
+            clock = times.pop()
+            times[0].whole += clock.whole
+            times[0].billionths = clock.billionths
+            del self.moments[1:]
+        rows = slice(None) if keep.all() else keep
+        for coder, texts in zip(self.coders, ids, strict=True):
+            coder.add(texts if keep.all() else texts.filter(keep))
+        for moments, values in zip(self.moments, times, strict=True):
+            moments.append(values.whole[rows], values.billionths[rows])
+        self.count += int(keep.sum())
+
+    def _drop(self, reason: str, rows: np.ndarray, chunk: Chunk) -> None:
+        if rows.any():
+            self.ledger.drop(reason, int(rows.sum()), chunk.where(int(rows.argmax())))
+
+    def _with_ids(self, chunk: Chunk, ids: list[pa.Array]) -> np.ndarray:
+        no_user, no_item = map(is_missing, ids)
+        blank = no_user & no_item
+        for column in chunk.columns if blank.any() else ():
+            is_text = pa.types.is_string(column.type)
+            blank &= flags(pc.equal(as_text(column, ""), "") if is_text else column.is_null(nan_is_null=True))
+        self._drop("no user", no_user & ~blank, chunk)
+        self._drop("no item", no_item & ~no_user, chunk)
+        keep = ~(no_user | no_item)
+        if self.has_header:
+            again = flags(pc.equal(ids[0], self.names[0]))
+            if again.any():
+                again = again & flags(pc.equal(ids[1], self.names[1]))
+                self._drop("the header again", again, chunk)
+                keep &= ~again
+        for texts in ids:
+            if (long := keep & (pc.binary_length(texts).to_numpy() > LONGEST_ID)).any():
+                problem = f"an id is longer than the limit, {LONGEST_ID} bytes"
+                self.ledger.broken(chunk.where(int(long.argmax())), problem, int(long.sum()))
+                keep &= ~long
+        return keep
+
+    def _well_rated(self, chunk: Chunk, keep: np.ndarray, least: float) -> np.ndarray:
+        text = as_text(chunk.columns[-1], self.names[-1])
+        ratings, absent = as_numbers(text), is_missing(text)
+        self._drop("no rating", keep & absent, chunk)
+        if (bad := keep & ~absent & np.isnan(ratings)).any():
+            problem = f"the rating {text[int(bad.argmax())].as_py()[:80]!r} is not a number"
+            self.ledger.broken(chunk.where(int(bad.argmax())), problem, int(bad.sum()))
+        self._drop(f"rated below {least:g}", keep & (ratings < least), chunk)
+        return keep & (ratings >= least)
+
+    def log(self, report: Report) -> Log:
+        ledger = self.ledger
+        if not self.count:
+            lines = replace(report, dropped=tuple(ledger.dropped.values())).lines()[1:]
+            raise InputError("\n  ".join([f"{report.source} has no {'usable ' * bool(lines)}rows", *lines]))
+        for column in self.time_columns:
+            column.finish(report.source)
+        units = [
+            moments.settle(self.count, column.kind == DATE, ledger)
+            for moments, column in zip(self.moments, self.time_columns, strict=False)
+        ]
+        (users, user_rows), (items, item_rows) = (
+            coder.finish(n, ledger) for n, coder in enumerate(self.coders)
+        )
+        lengths = np.zeros(len(users), np.int64)
+        for codes in self.coders[0].codes:
+            np.add.at(lengths, user_rows[codes], 1)
+        offsets = offsets_of(lengths)
+        columns = [(item_rows[codes] for codes in self.coders[1].codes), *map(iter, self.moments)]
+        rows, *keys = self._by_user(self.coders[0].codes, user_rows, offsets, columns)
+        tied = _sort_by_time(rows, keys, offsets, self.options.shuffle_ties) if keys else 0
+        if not keys and self.options.shuffle_ties is not None:
+            ledger.note("there is no time column, so there are no ties to shuffle")
+        report = replace(
+            report,
+            time_unit=units[0] if units else None,
+            time_scale=self.moments[0].scale if keys else 1,
+            tied_share=tied / self.count if keys else None,
+            dropped=tuple(ledger.dropped.values()),
+            notes=tuple(ledger.notes),
+        )
+        return Log(Histories(rows, offsets), users, items, keys[0] if keys else None, report)
+
+    def _by_user(
+        self, codes: Spool, user_rows: np.ndarray, offsets: np.ndarray, columns: list[Iterator[np.ndarray]]
+    ) -> list[np.ndarray]:
+        """A counting sort: each user's events together, in the file's order."""
+        outputs = [self.storage.array(self.count, np.int64 if n else np.int32) for n in range(len(columns))]
+        free = offsets[:-1].copy()
+        for block in codes:
+            keys = user_rows[block].astype(np.int64) << 32 | np.arange(len(block))
+            keys.sort()
+            owners, order = keys >> 32, keys & 0xFFFFFFFF
+            starts = np.flatnonzero(starts_of_runs(owners))
+            counts = np.diff(starts, append=len(block))
+            places = np.repeat(free[owners[starts]] - starts, counts) + np.arange(len(block))
+            free[owners[starts]] += counts
+            for output, column in zip(outputs, columns, strict=True):
+                output[places] = next(column)[order]
+        return outputs
+
+
+def _sort_by_time(items: np.ndarray, keys: list[np.ndarray], offsets: np.ndarray, seed: int | None) -> int:
+    """Sorts each history in place, stably. Returns how many events share their time with a neighbour."""
+    random, tied = np.random.default_rng(seed or 0), 0
+    for first, last in blocks_of(offsets):
+        events = slice(offsets[first], offsets[last])
+        owners = np.repeat(np.arange(last - first, dtype=np.int32), np.diff(offsets[first : last + 1]))
+        same_user, times = owners[1:] == owners[:-1], [key[events] for key in keys]
+        if seed is not None or len(keys) > 1 or (same_user & (times[0][1:] < times[0][:-1])).any():
+            shuffle = [] if seed is None else [random.random(len(owners))]
+            order = np.lexsort([*shuffle, *reversed(times), owners])
+            for column in (items, *keys):
+                column[events] = column[events][order]
+        same = np.logical_and.reduce([same_user, *(time[1:] == time[:-1] for time in times)])
+        tied += int(np.count_nonzero(np.r_[False, same] | np.r_[same, False]))
+    return tied

@@ -1,0 +1,78 @@
+"""Cells as text and as numbers, whatever type their column came in."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...errors import InputError
+
+MISSING = frozenset(
+    (
+        "",
+        "NA",
+        "N/A",
+        "n/a",
+        "#N/A",
+        "<NA>",
+        "NULL",
+        "null",
+        "(null)",
+        "\\N",
+        "None",
+        "NaN",
+        "nan",
+        "NaT",
+        "undefined",
+    )
+)
+_PADDING = " \t\n\r\0\xa0\u3000\u200b"
+_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+
+
+def flags(array: pa.Array) -> np.ndarray:
+    """A column of booleans in NumPy, with null as False."""
+    return (array.fill_null(False) if array.null_count else array).to_numpy(zero_copy_only=False)
+
+
+def as_text(column: pa.Array, name: str) -> pa.Array:
+    """Trimmed strings, with "" for null. A whole number has no ".0"."""
+    if pa.types.is_dictionary(column.type):
+        return as_text(column.dictionary, name).take(column.indices).fill_null("")
+    if isinstance(column.type, pa.BaseExtensionType):
+        column = pa.array(
+            [None if value is None else str(value) for value in column.to_pylist()], pa.string()
+        )
+    if pa.types.is_floating(column.type):
+        column = _float_text(column.to_numpy(zero_copy_only=False), name)
+    try:
+        column = column.cast(pa.string())
+    except pa.ArrowInvalid:  # bytes that are not text, such as a packed UUID
+        column = pa.array([value and value.hex() for value in column.to_pylist()], pa.string())
+    except pa.ArrowNotImplementedError as error:
+        raise InputError(f"the column {name!r} holds {column.type}, not single values") from error
+    column = pc.utf8_trim(column, _PADDING)
+    return column.fill_null("") if column.null_count else column
+
+
+def _float_text(values: np.ndarray, name: str) -> pa.Array:
+    present = np.isfinite(values)
+    if (np.abs(values[present]) > 2.0 ** (np.finfo(values.dtype).nmant + 1)).any():
+        raise InputError(
+            f"the column {name!r} holds {values.dtype} numbers too large to be exact, so ids may have merged. "
+            "Load it as text or as integers"
+        )
+    whole = np.where(present, values, 0).astype(np.int64)
+    text = pa.array(whole, mask=~present).cast(pa.string())
+    fractions = present & (whole != values)
+    return pc.if_else(fractions, pa.array(values).cast(pa.string()), text) if fractions.any() else text
+
+
+def is_missing(text: pa.Array) -> np.ndarray:
+    return flags(pc.is_in(text, pa.array(sorted(MISSING))))
+
+
+def as_numbers(text: pa.Array) -> np.ndarray:
+    """float64, with NaN for whatever is not a number. A comma is a decimal mark."""
+    text = pc.replace_substring(text, ",", ".")
+    numbers = pc.if_else(pc.match_substring_regex(text, _NUMBER), text, None)
+    return numbers.cast(pa.float64()).to_numpy(zero_copy_only=False)
