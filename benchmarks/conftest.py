@@ -1,4 +1,4 @@
-"""The suite's options, its data, and the verdict that ends a run. docs/benchmarks.md says how to add a case."""
+"""The suite's options, its data, and the verdict that ends a run. docs/benchmarks.md has more."""
 
 import json
 import os

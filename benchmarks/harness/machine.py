@@ -38,7 +38,7 @@ def peak_gflops():
 
 
 def run_python(*arguments, env=None):
-    """Runs Python in a fresh process, on this one's thread count. Gives its stdout and its peak memory in GB."""
+    """Runs Python in a fresh process, on as many threads. Gives its stdout and its peak memory in GB."""
     command = [sys.executable, "-S", "-c", _LAUNCHER, sys.executable, *map(str, arguments)]
     env = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())} | (env or {})
     done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=Path(__file__).parents[2])

@@ -1,1 +1,19 @@
-"""SASRec's rivals, and SASRec itself without our kernels. All in stock PyTorch."""
+"""SASRec's rivals, and SASRec itself without our kernels. All train in stock PyTorch."""
+
+from ..learner import Learner
+from .caser import CaserLearner
+from .gru import GruLearner
+from .gru4rec import Gru4RecLearner
+from .popularity import PopularityLearner
+from .reference import ReferenceLearner
+from .tuned import TunedLearner
+
+LEARNERS: dict[str, type[Learner]] = {
+    "reference": ReferenceLearner,
+    "gru4rec": Gru4RecLearner,
+    "gru": GruLearner,
+    "caser": CaserLearner,
+    "popularity": PopularityLearner,
+}
+
+__all__ = ["LEARNERS", "TunedLearner"]

@@ -1,9 +1,13 @@
-"""Padding and negatives for a whole batch at a time."""
+"""Padding, negatives, lookups and dropout for a whole batch at a time."""
+
+from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..packed import Ragged, spread
+from ..settings import Settings
 
 
 def left_padded(rows: Ragged, width: int) -> Tensor:
@@ -12,6 +16,20 @@ def left_padded(rows: Ragged, width: int) -> Tensor:
     if not rows.values.shape[0]:
         return torch.zeros_like(index)
     return rows.values[index.clamp(min=0)].long() * (index >= rows.starts[:, None])
+
+
+def last_states(
+    network: Callable[[Ragged], tuple[Tensor, Tensor, Tensor]], histories: Ragged, settings: Settings
+) -> Tensor:
+    """[B, D] from each history's last `max_len` events, or zeros. `network` is as `WindowBaseline.states`."""
+    result = torch.zeros(histories.size, settings.dim, device=histories.values.device)
+    filled = histories.lengths.nonzero()[:, 0]
+    if filled.shape[0]:
+        values, starts, ends = histories.take(filled)
+        states, rows, events = network(Ragged(values, starts.maximum(ends - settings.max_len), ends))
+        last = (events == ends[rows] - 1).nonzero()[:, 0]
+        result[filled[rows[last]]] = states[last]
+    return result
 
 
 def unseen_items(seen: Ragged, owners: Tensor, count: int, items: int) -> Tensor:
@@ -40,3 +58,15 @@ def unseen_items(seen: Ragged, owners: Tensor, count: int, items: int) -> Tensor
 def rows_of(table: Tensor, ids: Tensor) -> Tensor:
     """table[ids]. On a CPU its gradient takes a fraction of the time of nn.Embedding's."""
     return table.index_select(0, ids.flatten()).view(*ids.shape, *table.shape[1:])
+
+
+def cheap_dropout(x: Tensor, rate: float) -> Tensor:
+    """Dropout from four 16-bit numbers a draw: on a CPU, F.dropout spends most of its time drawing."""
+    if not rate or x.device.type != "cpu":
+        return F.dropout(x, rate)
+    words = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+    draws = words.view(torch.int16)[: x.numel()].view(x.shape)
+    # 0 or 1 by arithmetic, which is vectorised where a comparison and a cast from bool are not.
+    cut = min(round(rate * 2**16), 2**16 - 2) - 2**15
+    kept = draws.clamp_(cut - 1, cut).sub_(cut - 1) if cut > -(2**15) else torch.ones_like(draws)
+    return x * kept.to(x.dtype).mul_(1 / (1 - rate))

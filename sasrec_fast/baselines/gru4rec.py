@@ -1,0 +1,163 @@
+"""GRU4Rec+ (Hidasi and Karatzoglou, 2018): session-parallel batches, shared samples, BPR-max, Adagrad."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..data import Histories
+from ..errors import InputError
+from ..learner import as_ragged
+from ..ops.step import Team
+from ..packed import spread
+from ..settings import Settings
+from .batching import cheap_dropout
+from .gru import GruBaseline
+
+_ADAGRAD_EPS = 1e-6
+_POOL_SLOTS_PER_ITEM = 16
+
+
+class Gru4RecLearner(GruBaseline):
+    """`negatives` is the number of shared samples. `max_len` only bounds the history read when scoring."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "batch_size": 64,
+        "lr": 0.05,
+        "dropout": 0.0,
+        "loss": "bpr",
+        "negatives": 2048,
+        "sampling": "popularity",
+        "sharing": "batch",
+        "unseen_negatives": False,
+        "epochs": 10,
+        "patience": 2,
+        "sample_power": 0.5,
+        "score_penalty": 1.0,
+        "elu": 0.5,
+    }
+    reads = ("dim", "max_len", "dropout", "negatives")
+
+    def __init__(self, settings: Settings, items: int, users: int) -> None:
+        super().__init__(settings, items, users)
+        own = {**self.defaults, **settings.own}
+        self.power, self.penalty, self.elu = own["sample_power"], own["score_penalty"], own["elu"]
+        if not (0 <= self.power <= 1 and 0 <= self.penalty < math.inf and 0 < self.elu < math.inf):
+            raise InputError("gru4rec needs sample_power from 0 to 1, score_penalty from 0 and elu above 0")
+        self.samples = settings.objective().negatives
+
+    def begin(self, train: Histories, team: Team | None = None) -> None:
+        super().begin(train, team)
+        self.histories = as_ragged(train).to(self.device)
+        counts = train.item_counts(self.items)
+        # Items fill a pool in proportion to their odds, so that a draw is one lookup instead of a search.
+        shares = np.cumsum(counts**self.power * (counts > 0))
+        slots = max(2**18, _POOL_SLOTS_PER_ITEM * self.items)
+        pool = np.searchsorted(shares, (np.arange(slots) + 0.5) * shares[-1] / slots)
+        self.pool = torch.as_tensor(pool, device=self.device)
+        self.squares = {name: torch.zeros_like(tensor) for name, tensor in self.network.named_parameters()}
+
+    def plan_epoch(self, random: np.random.Generator) -> int:
+        """Lays the shuffled histories end to end and cuts them into one lane for each row of a batch."""
+        shuffled = self.histories.take(
+            torch.as_tensor(random.permutation(self.histories.size), device=self.device)
+        )
+        owners, index = spread((shuffled.lengths - 1).clamp(min=0))
+        events = shuffled.starts[owners] + index
+        if not len(events):
+            return 0
+        lanes = min(self.settings.batch_size, len(events))
+        steps = -(-len(events) // lanes)
+        order = (
+            (torch.arange(lanes * steps, device=self.device) % len(events)).view(lanes, steps).T.contiguous()
+        )
+        self.pairs = self.histories.values[torch.cat([events[order], events[order] + 1], 1)]
+        self.continues = (index[order] > 0)[..., None]
+        self.state = torch.zeros(lanes, self.settings.dim, device=self.device)
+        return steps
+
+    def run_steps(self, start: int, rates: Sequence[float], step: int) -> list[float]:
+        losses: list[float] = []
+        for index, rate in enumerate(rates, start):
+            samples = self.pool.take(torch.randint(len(self.pool), (self.samples,), device=self.device))
+            losses.append(self.step(self.pairs[index], self.continues[index], samples, rate))
+            if math.isnan(losses[-1]):
+                break
+        return losses
+
+    def step(self, pairs: Tensor, continues: Tensor, samples: Tensor, rate: float) -> float:
+        """One event in each lane. `pairs` is the lanes' inputs, then their targets."""
+        lanes, cell = len(continues), list(self.network.gru.parameters())
+        table, bias = self.network.items.detach(), self.network.item_bias.detach()
+        # An item that is drawn several times is scored once and counted that often.
+        rows, columns = _distinct(torch.cat([pairs, samples]), self.items)
+        counts = torch.bincount(columns[lanes:], minlength=len(rows)).to(table.dtype)
+        vectors, biases = table.index_select(0, rows), bias.index_select(0, rows)
+        x = vectors.index_select(0, columns[:lanes]).requires_grad_()
+        new_state = torch.gru_cell(cheap_dropout(x, self.settings.dropout), self.state * continues, *cell)
+        state = new_state.detach()
+        scores = torch.addmm(biases, state, vectors.T)
+        loss, slopes = bpr_max(scores, columns[lanes : 2 * lanes, None], counts, self.penalty, self.elu)
+        if not math.isfinite(loss):
+            return math.nan
+
+        x_slopes, *cell_slopes = torch.autograd.grad(new_state, [x, *cell], slopes @ vectors)
+        item_squares, bias_squares, *cell_squares = self.squares.values()
+        vector_slopes = (slopes.T @ state).index_add_(0, columns[:lanes], x_slopes)
+        for whole, part, squares, slope in (
+            (table, vectors, item_squares, vector_slopes),
+            (bias, biases, bias_squares, slopes.sum(0)),
+        ):
+            touched = squares.index_select(0, rows)
+            _adagrad(part, touched, slope, rate)
+            whole.index_copy_(0, rows, part)
+            squares.index_copy_(0, rows, touched)
+        for parameter, squares, slope in zip(cell, cell_squares, cell_slopes, strict=True):
+            _adagrad(parameter.detach(), squares, slope, rate)
+        self.state = state
+        return loss
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        return self.squares
+
+
+def bpr_max(
+    scores: Tensor, targets: Tensor, counts: Tensor, penalty: float, elu: float
+) -> tuple[float, Tensor]:
+    """The mean loss and its gradient, in half the passes that autograd takes. Overwrites `scores` [B, N].
+
+    With r = ELU(scores) and s the softmax of the negatives' r, a row's loss is
+    -log sum s sigmoid(r_target - r) + penalty sum s r^2. Column j stands for counts[j] candidates, and all
+    but one copy of the row's target are its negatives.
+    """
+    r = F.elu(scores, elu, inplace=True)
+    s = (r + counts.log()).scatter_add_(1, targets, (-1 / counts[targets]).log1p_()).softmax(1)
+    wins = (r.gather(1, targets) - r).sigmoid_()
+    weighted = s * wins
+    chance = weighted.sum(1, keepdim=True).add_(1e-24)
+    weighted.mul_(wins).div_(chance)
+    sr = torch.mul(s, r, out=wins)
+    slopes = sr * r
+    size = slopes.sum(1, keepdim=True).mul_(penalty)
+    slopes.add_(sr, alpha=2).mul_(penalty).addcmul_(s, 1 - size).sub_(weighted)
+    slopes.scatter_add_(1, targets, weighted.sum(1, keepdim=True).sub_(1))
+    # ELU's slope is r + elu below zero and 1 above. Arithmetic is quicker here than a comparison.
+    above = torch.sign(r, out=s).clamp_(min=0)
+    slopes.mul_(r.clamp_(max=0).add_(elu).add_(above, alpha=1 - elu)).div_(len(scores))
+    return (size - chance.log()).mean().item(), slopes
+
+
+def _distinct(ids: Tensor, items: int) -> tuple[Tensor, Tensor]:
+    """As torch.unique with its inverse, without a sort where the catalogue is small enough to scan."""
+    if items > 16 * len(ids):
+        return torch.unique(ids, return_inverse=True)
+    present = torch.zeros(items + 1, dtype=torch.bool, device=ids.device).index_fill_(0, ids, True)
+    return present.nonzero()[:, 0], present.cumsum(0).take(ids).sub_(1)
+
+
+def _adagrad(values: Tensor, squares: Tensor, slopes: Tensor, rate: float) -> None:
+    values.addcdiv_(slopes, squares.addcmul_(slopes, slopes).add(_ADAGRAD_EPS).sqrt_(), value=-rate)
