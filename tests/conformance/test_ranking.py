@@ -1,0 +1,97 @@
+"""Top-k and rank. Inputs are small whole numbers, so scores are exact, ties abound, and results are equal."""
+
+import pytest
+import torch
+
+from sasrec_fast.ops.ranking import MISS
+from sasrec_fast.packed import Ragged
+
+from .cases import as_lists, cases, histories_of, learned, small
+from .harness import DEFINITION, assert_identical, threads
+
+# (users, items, width, k)
+SIZES = [
+    (1, 3416, 50, 10),
+    (3, 5000, 10, 1000),
+    (15, 15, 1, 15),
+    (16, 16, 64, 1),
+    (17, 17, 200, 18),
+    (33, 255, 17, 100),
+    (65, 1025, 64, 20),
+    (300, 64, 50, 10),
+    (2, 40_000, 8, 10),
+    (4, 1, 50, 2),
+]
+SMALL_SIZES = [(5, 150, 50, 10), (18, 7, 10, 12), (0, 20, 10, 3)]
+
+
+def ranking_inputs(users, items, dim, spoiled):
+    vectors, table = (torch.randint(-2, 3, (rows, dim)).float() for rows in (users, items + 1))
+    if not spoiled:
+        return vectors, table, None
+    table[0] = 9  # the padding row would win if it were ranked
+    table[2::11, 0] = torch.nan
+    vectors[1::7] = 0  # every score ties
+    vectors[3::13, -1] = torch.nan
+    lengths = [(5 * user) % 23 for user in range(users)]
+    rows = as_lists(histories_of(lengths, items))  # unsorted, with repeats
+    if users > 2:
+        rows[2] = list(range(items, -1, -1))
+    return vectors, table, Ragged.from_lists(rows)
+
+
+@pytest.mark.parametrize(("users", "items", "dim", "k"), cases(SIZES, SMALL_SIZES))
+@pytest.mark.parametrize("options", ["plain", "exclusions+nan", "allowed"])
+def test_top_k(subject, users, items, dim, k, options):
+    vectors, table, exclude = ranking_inputs(users, items, dim, options != "plain")
+    inputs = vectors, table, k, exclude, torch.rand(items + 1) < 0.5 if options == "allowed" else None
+    assert_identical(subject.backend.top_k(*subject.place(inputs)), DEFINITION.backend.top_k(*inputs))
+
+
+@pytest.mark.parametrize(("users", "items", "dim", "k"), cases(SIZES, SMALL_SIZES))
+@pytest.mark.parametrize("options", ["plain", "exclusions+nan"])
+def test_rank(subject, users, items, dim, k, options):
+    vectors, table, exclude = ranking_inputs(users, items, dim, options != "plain")
+    targets = torch.randint(1, items + 1, (users,), dtype=torch.int32)
+    targets[4::9] = 0
+    inputs = vectors, table, targets, exclude
+    assert_identical(subject.backend.rank(*subject.place(inputs)), DEFINITION.backend.rank(*inputs))
+
+
+@pytest.mark.parametrize("users", [1, 70])
+def test_several_threads(subject, users):
+    vectors, table, exclude = ranking_inputs(users, 9000, 16, spoiled=True)
+    targets = torch.randint(1, 9001, (users,), dtype=torch.int32)
+    for op, wanted in (("top_k", 25), ("rank", targets)):
+        expected = getattr(DEFINITION.backend, op)(vectors, table, wanted, exclude)
+        with threads(3):
+            found = getattr(subject.backend, op)(*subject.place((vectors, table, wanted, exclude)))
+        assert_identical(found, expected)
+
+
+@small
+def test_top_scores_of_real_vectors(agree):
+    def compute(backend, users, table):
+        scores, items = backend.top_k(users.detach(), table.detach(), 10)
+        # Two items a rounding apart may swap, so the items are compared by their exact scores.
+        return scores, (users.double() @ table.double().T).gather(1, items.long())
+
+    agree(compute, learned(20, 50), learned(200, 50))
+
+
+@small
+def test_rank_is_the_place_in_top_k(any_subject):
+    """With real vectors: a target scored by other arithmetic than its rivals would be off by one."""
+    users, table = any_subject.place((torch.randn(40, 50), torch.randn(101, 50)))
+    items = any_subject.backend.top_k(users, table, 100)[1]
+    places = (torch.arange(40, device=users.device) * 7 % 100).int()
+    targets = items.gather(1, places[:, None].long())[:, 0]
+    assert_identical(any_subject.backend.rank(users, table, targets), places)
+
+
+@small
+def test_ties_never_favour_the_target(any_subject):
+    users, table = torch.randn(40, 50), torch.randn(1, 50).repeat(41, 1)
+    targets = torch.arange(40, dtype=torch.int32)
+    ranks = any_subject.backend.rank(*any_subject.place((users, table, targets)))
+    assert ranks.tolist() == [MISS] + [39] * 39

@@ -1,0 +1,301 @@
+"""Optimizer steps: each back end's fastest stepper and its op-by-op one, against float64 op by op."""
+
+import itertools
+import math
+
+import pytest
+import torch
+
+from sasrec_fast.config import AdamSettings
+from sasrec_fast.ops.adam import Gradients
+from sasrec_fast.ops.backend import Backend
+from sasrec_fast.ops.step import Stepper, StepSettings
+
+from .cases import (
+    LENGTHS,
+    SAMPLED_LOSSES,
+    SAMPLINGS,
+    SHARINGS,
+    VARIANTS,
+    GateWatcher,
+    cases,
+    config_of,
+    objective_of,
+    plan_of,
+    small,
+    weights_of,
+)
+from .harness import INTERPRETED, assert_identical, convert, named, threads
+
+STEPS = 2 if INTERPRETED else 10
+# Adam divides by a gradient's size, so at the usual 1e-8 a gradient that is pure rounding (that of the keys'
+# bias) moves its weight by a whole learning rate. `test_adam` covers the usual value, on given gradients.
+CALM = {"eps": 1e-3}
+# Many times the rounding of a ReLU's input after ten steps.
+GATE_MARGIN = 3e-5
+
+
+def settings_of(objective=None, precision="fp32", team=None, **adam):
+    adam = AdamSettings(**CALM | adam)
+    return StepSettings(
+        objective=objective or objective_of(), adam=adam, seed=7, precision=precision, team=team
+    )
+
+
+def trained(backend, weights, config, settings, plan, events, make=None):
+    stepper = (make or type(backend).stepper)(backend, weights, config, settings, events)
+    losses = stepper.run(plan)
+    moments = {name: tuple(both) for name, both in stepper.adam.state_dict().items()}
+    return {"losses": torch.tensor(losses, dtype=torch.float64), "weights": weights, "adam": moments}
+
+
+def trained_op_by_op(*inputs):
+    return trained(*inputs, make=Stepper)
+
+
+def training_inputs(config, settings, lengths=None, batch_size=3):
+    """The first seed on which no ReLU comes near its corner in any step."""
+    lengths = lengths or [(5 * user) % 13 + 1 + 7 * (user % 7 == 1) for user in range(STEPS * batch_size - 1)]
+    for seed in range(50):
+        torch.manual_seed(seed)
+        inputs = weights_of(config), config, settings, *plan_of(lengths, config, batch_size, first_step=3)
+        watcher = GateWatcher()
+        if config.activation == "relu":
+            trained(watcher, *convert(inputs, torch.float64))
+        if watcher.nearest > GATE_MARGIN:
+            return inputs
+    raise AssertionError("too many gates: use a smaller case, or GELU")
+
+
+@pytest.fixture(scope="module")
+def inputs_for():
+    """`training_inputs`, worked out once for all subjects."""
+    known = {}
+
+    def find(*arguments):
+        if arguments not in known:
+            known[arguments] = training_inputs(*arguments)
+        return known[arguments]
+
+    return find
+
+
+@pytest.mark.parametrize("variant", cases(VARIANTS, ["default", "pre-everything"]))
+def test_ten_steps(agree, inputs_for, variant):
+    agree(trained, *inputs_for(config_of(variant), settings_of()))
+
+
+@pytest.mark.parametrize("variant", cases(["default", "recbole", "post-bare"], ["1-block"]))
+def test_ten_steps_op_by_op(agree, inputs_for, variant):
+    agree(trained_op_by_op, *inputs_for(config_of(variant), settings_of()))
+
+
+@pytest.mark.parametrize(
+    ("loss", "sharing", "sampling", "exclude_seen"),
+    cases(
+        [
+            (*kind, index % 4 != 0)
+            for index, kind in enumerate(itertools.product(SAMPLED_LOSSES, SHARINGS, SAMPLINGS))
+        ]
+        + [("softmax", "position", "uniform", False)],
+        [
+            ("softmax", "position", "uniform", True),
+            ("sampled-softmax", "batch", "in-batch", True),
+            ("sampled-softmax", "position", "popularity", True),
+            ("gbce", "sequence", "uniform", False),
+        ],
+    ),
+)
+def test_steps_of_every_objective(agree, loss, sharing, sampling, exclude_seen):
+    objective = objective_of(loss, 5, sharing, sampling, exclude_seen=exclude_seen, temperature=0.8)
+    config = config_of("1-block", activation="gelu")
+    agree(trained, *training_inputs(config, settings_of(objective), [4, 20, 1, 9, 2, 6, 1], batch_size=4))
+
+
+ADAM_OPTIONS = {
+    "plain": {},
+    "lazy": {"lazy": True},
+    "clipped": {"clip": 0.05},
+    "unreached clip": {"clip": 1e3},
+    "decay": {"weight_decay": 0.5},
+    "everything": {"lazy": True, "clip": 0.05, "weight_decay": 0.5, "beta1": 0.8, "beta2": 0.9},
+}
+
+
+@pytest.mark.parametrize(
+    ("options", "tied"), cases(itertools.product(ADAM_OPTIONS, [True, False]), [("everything", False)])
+)
+def test_ten_steps_of_every_optimizer(agree, options, tied):
+    config = config_of("1-block", items=300, activation="gelu", tied_output=tied)
+    agree(trained, *training_inputs(config, settings_of(**ADAM_OPTIONS[options])))
+
+
+@pytest.mark.parametrize(
+    ("options", "variant", "dim"),
+    cases(
+        [(options, "untied", 50) for options in ADAM_OPTIONS]
+        + [("lazy", "1-block", dim) for dim in (1, 64, 200)],
+        [("plain", "1-block", 10), ("everything", "untied", 10)],
+    ),
+)
+def test_adam(agree, options, variant, dim):
+    config = config_of(variant, dim=dim, blocks=1)
+    weights = weights_of(config)
+    dense, rows = (
+        sum(part.numel() for part in weights.dense(config)),
+        len(weights.tables()) * (config.items + 1),
+    )
+    steps = []
+    for step in range(STEPS):
+        touched = (torch.rand(rows) < 0.3 * (step != 4)).nonzero()[:, 0].int()
+        values = torch.randn(len(touched), dim) * (torch.arange(len(touched)) != 2)[:, None]
+        sizes = 10 ** torch.linspace(-10, 0, dense)
+        steps.append(
+            Gradients(1.0, (torch.randn(dense) * sizes).requires_grad_(), touched, values.requires_grad_())
+        )
+
+    def compute(backend, weights, steps):
+        adam = backend.adam(weights, config, AdamSettings(**ADAM_OPTIONS[options]))
+        for step, (loss, dense, rows, values) in enumerate(steps):
+            assert adam.apply(Gradients(loss, dense.detach(), rows, values.detach()), 0.01, step)
+        return weights, {name: tuple(both) for name, both in adam.state_dict().items()}
+
+    agree(compute, weights, steps)
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+@pytest.mark.parametrize(("lengths", "dim"), [("edges", 50), ("short", 64), ("near256", 10)])
+def test_steps_of_many_tiles_on_several_threads(agree, subject, lengths, dim, count):
+    lengths = [max(1, length) for length in LENGTHS[lengths]]
+    config = config_of("1-block", items=500, dim=dim, max_len=max(lengths), activation="gelu")
+
+    def compute(backend, *inputs):
+        with threads(count if backend is subject.backend else 1):
+            return trained(backend, *inputs)
+
+    agree(compute, *training_inputs(config, settings_of(), lengths, batch_size=len(lengths) - 1))
+
+
+@pytest.mark.parametrize(
+    ("precision", "loss"), cases([("bf16", "softmax"), ("fp16", "bce")], [("bf16", "bce")])
+)
+def test_steps_in_lower_precision(agree, subject, precision, loss):
+    """The bound is the torch back end's rounding under autocast."""
+    if precision not in subject.backend.precisions:
+        pytest.skip(f"the {subject.name} back end does not train in {precision}")
+    config = config_of("1-block", dim=50, activation="gelu")
+    lowered, full = (settings_of(objective_of(loss), precision=name) for name in (precision, "fp32"))
+    weights, _, _, *data = training_inputs(config, full, [4, 20, 1, 9, 2, 16, 11], batch_size=4)
+
+    def compute(backend, weights, *data):
+        return trained(
+            backend, weights, config, lowered, *data, make=None if backend is subject.backend else Stepper
+        )
+
+    agree(
+        compute,
+        weights,
+        *data,
+        exactly=lambda backend, weights, *data: trained(backend, weights, config, full, *data),
+    )
+
+
+@pytest.mark.parametrize(
+    ("poison", "lazy"), cases([(math.inf, False), (math.nan, True)], [(math.nan, False)])
+)
+def test_a_step_that_is_not_finite_changes_nothing(any_subject, poison, lazy):
+    config, settings = config_of("1-block", tied_output=False), settings_of(lazy=lazy, weight_decay=0.1)
+    weights, (plan, events) = weights_of(config), plan_of([3, 5, 4, 2, 6, 1], config, batch_size=2)
+    events.clamp_(min=2)
+    events[plan.windows.starts[2]] = 1  # read by the second step alone
+    weights.items.data[1] = poison
+
+    def outcome(plan):
+        return trained(any_subject.backend, any_subject.place(weights), config, settings, plan, events)
+
+    first = plan._replace(
+        windows=plan.windows.take(slice(2)), seen=plan.seen.take(slice(2)), rates=plan.rates[:1]
+    )
+    expected, found = outcome(first), outcome(plan)
+    assert len(found["losses"]) == 2 and found.pop("losses").isnan().tolist() == [False, True]
+    # Atomics on a GPU add in any order; an update would move weights by a learning rate, 0.01.
+    slack = 1e-5 if any_subject.device == "cuda" else 0
+    for name, value in named(found).items():
+        torch.testing.assert_close(value, named(expected)[name], rtol=0, atol=slack, equal_nan=True)
+
+
+class LoneRank:
+    """One rank of a team, which keeps its share's gradients and hears from no other."""
+
+    def __init__(self, rank, size):
+        self.rank, self.size = rank, size
+
+    def add_up(self, gradients):
+        self.gradients = convert(gradients, None)
+        return gradients
+
+
+@pytest.mark.parametrize(
+    ("lengths", "size", "loss", "sharing", "sampling"),
+    cases(
+        [
+            ("4 20 1 9 2 6 1", 3, "bce", "position", "uniform"),
+            ("4 20 1 9 2 6 1", 2, "gbce", "sequence", "popularity"),
+            ("4 20 1 9 2 6 1", 3, "sampled-softmax", "batch", "in-batch"),
+            ("4 20 1 9 2 6 1", 2, "bpr", "position", "in-batch"),
+            ("20 1", 4, "softmax", "position", "uniform"),
+            ("1", 3, "sampled-softmax", "sequence", "uniform"),
+        ],
+        [("9 7 2", 2, "bce", "position", "uniform"), ("5", 2, "bce", "position", "uniform")],
+    ),
+)
+def test_shares_of_a_team_add_up_to_the_whole(agree, subject, lengths, size, loss, sharing, sampling):
+    lengths = [int(length) for length in lengths.split()]
+    config = config_of("1-block", activation="gelu", tied_output=False)
+
+    def compute(backend, weights, *data):
+        ranks = size if backend is subject.backend else 1
+        total, dense, tables = 0.0, 0.0, torch.zeros(2 * (config.items + 1), config.dim, dtype=torch.float64)
+        for team in (LoneRank(rank, ranks) for rank in range(ranks)):
+            settings = settings_of(objective_of(loss, 4, sharing, sampling), team=team)
+            trained(
+                backend, convert(weights, weights.items.dtype, weights.items.device), config, settings, *data
+            )
+            share = team.gradients
+            assert share.rows.dtype == torch.int32 and bool((share.rows.diff() > 0).all())
+            total, dense = total + share.loss, dense + share.dense.double()
+            tables[share.rows.long()] += share.values
+        return {"loss": torch.tensor(total, dtype=torch.float64), "dense": dense, "tables": tables}
+
+    agree(compute, weights_of(config), *plan_of(lengths, config, batch_size=8))
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize(("loss", "lazy"), [("bce", False), ("bce", True), ("softmax", False)])
+def test_the_same_seed_and_thread_count_give_the_same_bits(any_subject, count, loss, lazy):
+    if any_subject.device == "cuda":
+        pytest.skip("atomics on a GPU add in any order")
+    config, settings = config_of("1-block", max_len=65), settings_of(objective_of(loss), lazy=lazy, clip=0.1)
+    lengths = [max(1, length) for length in LENGTHS["edges"]] * 4
+    inputs = weights_of(config), config, settings, *plan_of(lengths, config, batch_size=40)
+    with threads(count):
+        first, *others = (trained(any_subject.backend, *any_subject.place(inputs)) for _ in range(3))
+    for other in others:
+        assert_identical(other, first)
+
+
+@small
+def test_a_run_resumes_from_another_back_ends_state(agree):
+    config, settings = config_of("1-block", activation="gelu"), settings_of(lazy=True)
+    weights, _, _, plan, events = training_inputs(config, settings, [4, 9, 1, 7], batch_size=2)
+    earlier = Backend().stepper(weights, config, settings, events)
+    earlier.run(plan)
+
+    def compute(backend, weights, state):
+        stepper = backend.stepper(weights, config, settings, events)
+        stepper.adam.load_state_dict(state)
+        for step in (5, 7):  # a stepper is used for many plans
+            stepper.run(plan._replace(first_step=step))
+        return weights
+
+    agree(compute, weights, earlier.adam.state_dict())
