@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,7 +36,7 @@ class SASRec(SASRecParameters):
         states = self.backend.hidden(self.weights(), self.config, packed, self._dropout_key())
         if cells is None:
             return states
-        return unpack_padded(states, cells, (len(batch), len(batch[0]) if len(batch) else 0), self.config)
+        return unpack_padded(states, cells, np.shape(batch), self.config)
 
     def user_vectors(self, batch: Any) -> Tensor:
         """[B, D], to be multiplied by `item_vectors`: each history's last state, with no dropout or graph."""

@@ -14,8 +14,7 @@ class ReferenceSASRec(SASRecParameters):
     def forward(self, batch: Any) -> Tensor:
         """Left-padded ids [B, n] to states [B, n, D]."""
         config = self.config
-        ids = batch if torch.compiler.is_compiling() else as_padded(batch, config)
-        ids = ids.to(self.items.weight.device)
+        ids = self._ids(batch)
         real = (ids != 0)[..., None]
         visible = torch.ones(ids.shape[1], ids.shape[1], dtype=torch.bool, device=ids.device).tril()
         if config.padding == "masked":
@@ -33,7 +32,13 @@ class ReferenceSASRec(SASRecParameters):
 
     def user_vectors(self, batch: Any) -> Tensor:
         """[B, D], to be multiplied by `item_vectors`."""
-        return self._for_scoring(self(batch)[:, -1])
+        ids = self._ids(batch)
+        last = history_cells(ids, self.config).cumsum(1).argmax(1)
+        return self._for_scoring(self(ids)[torch.arange(ids.shape[0], device=ids.device), last])
+
+    def _ids(self, batch: Any) -> Tensor:
+        ids = batch if torch.compiler.is_compiling() else as_padded(batch, self.config)
+        return ids.to(self.items.weight.device)
 
     def _embed(self, ids: Tensor) -> Tensor:
         x = self.items(ids) * self.config.embedding_scale

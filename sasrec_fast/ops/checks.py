@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..config import Objective, SASRecConfig
 from ..errors import InputError
-from ..packed import Batch, Packed, as_ids
+from ..packed import Batch, Packed, Ragged, as_ids
 
 
 def check_ids(ids: Tensor, largest: int) -> Tensor:
@@ -64,12 +64,22 @@ def check_batch(batch: Batch, config: SASRecConfig, objective: Objective, device
         check_shape(f"negatives (shared by {objective.sharing})", batch.negatives, rows, objective.negatives)
         negatives = check_ids(batch.negatives, config.items).to(device)
     if seen is not None:
-        for bounds in (seen.starts, seen.ends):
-            check_shape("seen", bounds, sequences)
-            check_ids(bounds, seen.values.shape[0])
-        seen = seen.to(device)
+        seen = _check_seen(seen, sequences, config.items).to(device)
     if log_q is not None:
         check_shape("log_q", log_q, config.items + 1)
         log_q = log_q.to(device, torch.float32)
     targets = check_ids(batch.targets, config.items).to(device)
     return Batch(packed, targets, negatives, batch.target_count, seen, log_q)
+
+
+def _check_seen(seen: Ragged, sequences: int, largest: int) -> Ragged:
+    for bounds in (seen.starts, seen.ends):
+        check_shape("seen", bounds, sequences)
+        check_ids(bounds, seen.values.shape[0])
+    if not torch.compiler.is_compiling():
+        if bool((seen.lengths < 0).any()):
+            raise InputError("a row of seen ends before it starts")
+        rows, items = seen.entries()
+        if bool(((rows << 32 | as_ids(items, largest)).diff() <= 0).any()):
+            raise InputError("each row of seen must be sorted, with no repeats")
+    return Ragged(seen.values.int(), seen.starts.long(), seen.ends.long())

@@ -61,6 +61,8 @@ def ffn(
     """A block's feed-forward half with its norm and residual. x is [..., D]; weights are as nn.Linear's."""
     check_choice("wiring", wiring, WIRINGS)
     check_choice("activation", activation, ACTIVATIONS)
+    if not eps > 0:
+        raise InputError(f"eps must be above 0, not {eps}")
     if not x.ndim or not x.shape[-1] or w1.ndim != 2 or not w1.shape[0]:
         raise InputError(f"x must be [..., D] and w1 [hidden, D], not {tuple(x.shape)} and {tuple(w1.shape)}")
     dim, hidden = x.shape[-1], w1.shape[0]
