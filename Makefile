@@ -1,0 +1,62 @@
+# Every target sets up what it needs, in $(VENV). docs/development.md describes them.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.DEFAULT_GOAL := demo
+.PHONY: demo setup test lint bench gpu-check sanitize check-installs check-clang check-no-openmp check-aarch64 clean
+
+demo: $(VENV)/.libraries $(VENV)/.package
+	$(BIN)/sasrec-fast demo
+
+setup: $(VENV)/.tools $(VENV)/.package
+
+# Triton's interpreter is chosen before triton is imported, so its tests have a process of their own.
+test: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+	if $(BIN)/python -c 'import triton' 2>/dev/null; then \
+		OMP_NUM_THREADS=1 TRITON_INTERPRET=1 $(BIN)/pytest -n auto --maxprocesses 8 -m triton; fi
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy sasrec_fast
+
+bench: setup
+	$(BIN)/pytest benchmarks --benchmark-only $(ARGS)
+
+# GPU hosts are often offline, so a Python that already has the libraries is used as it is, with no build.
+gpu-check:
+	@if $(PYTHON) -c 'import torch, triton, numpy; assert torch.cuda.is_available()' 2>/dev/null; \
+	then python=$(PYTHON); else $(MAKE) $(VENV)/.tools || exit; python=$(BIN)/python; fi; \
+	$$python -m sasrec_fast.gpu_check $(ARGS)
+
+sanitize check-clang check-no-openmp: $(VENV)/.tools
+	scripts/check-build $(BIN)/python $(@:check-%=%) $(ARGS)
+
+check-aarch64:
+	scripts/check-aarch64
+
+check-installs: $(VENV)/.tools
+	scripts/check-installs $(BIN)/python
+
+clean:
+	rm -rf build dist *.egg-info kernels/cpu/*.so $(VENV)/.package
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.libraries: pyproject.toml scripts/install_libraries.py | $(BIN)/pip
+	$(BIN)/python scripts/install_libraries.py
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.libraries
+	$(BIN)/python scripts/install_libraries.py --dev
+	touch $@
+
+$(VENV)/.package: pyproject.toml setup.py $(wildcard kernels/cpu/csrc/*) | $(BIN)/pip
+	@echo "Compiling the C++ kernels, which takes a minute or two"
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
