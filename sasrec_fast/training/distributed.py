@@ -1,0 +1,106 @@
+"""The processes that `torchrun` starts, as one team: gloo between CPUs, NCCL between GPUs."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..errors import InputError, SASRecError
+from ..ops.adam import Gradients
+
+TIMEOUT_SETTING = "SASREC_FAST_PEER_TIMEOUT"
+_TIMEOUT_SECONDS = 600
+
+
+class PeerError(SASRecError):
+    """Another process of the run died, or did not answer in time."""
+
+
+def own_device(name: str) -> str:
+    """Under torchrun, plain `cuda` is the GPU with this process's number on its machine."""
+    return f"cuda:{os.environ['LOCAL_RANK']}" if name == "cuda" and "LOCAL_RANK" in os.environ else name
+
+
+@contextmanager
+def processes(device: torch.device) -> Iterator["ProcessTeam | None"]:
+    """The team that torchrun's environment describes, or None for a process alone."""
+    if os.environ.get("WORLD_SIZE", "1") == "1" or "RANK" not in os.environ:
+        yield None
+        return
+    if dist.is_initialized():  # the caller's own group
+        yield ProcessTeam(device)
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    timeout = _timeout()
+    with _reaching_peers("did not all arrive"):
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+    try:
+        yield ProcessTeam(device)
+    finally:
+        dist.destroy_process_group()
+
+
+class ProcessTeam:
+    def __init__(self, device: torch.device) -> None:
+        self.rank, self.size, self.device = dist.get_rank(), dist.get_world_size(), device
+        self._row_room = 0
+
+    def add_up(self, gradients: Gradients) -> Gradients:
+        """Ranks tell each other which table rows they touched, then sum those rows and nothing else."""
+        loss, dense, own_rows, values = gradients
+        touched, most = self._gather(own_rows, self._row_room)
+        self._row_room = most + most // 4
+        rows = touched.unique()
+        sizes = [rows.shape[0] * values.shape[1], dense.shape[0], 1]
+        flat = dense.new_zeros(sum(sizes))
+        all_values, all_dense, all_loss = flat.split(sizes)
+        all_values = all_values.view(rows.shape[0], values.shape[1])
+        all_values.index_copy_(0, torch.searchsorted(rows, own_rows), values)
+        all_dense.copy_(dense)
+        all_loss.fill_(loss)
+        with _reaching_peers():
+            dist.all_reduce(flat)
+            return Gradients(float(all_loss), all_dense, rows, all_values)
+
+    def join(self, part: np.ndarray) -> np.ndarray:
+        raw = torch.from_numpy(np.ascontiguousarray(part).view(np.uint8).copy())
+        return self._gather(raw.to(self.device), room=64)[0].cpu().numpy().view(part.dtype)
+
+    def _gather(self, part: Tensor, room: int) -> tuple[Tensor, int]:
+        """All ranks' parts end to end, and the longest's length. One exchange if each fits in `room`."""
+        head = torch.tensor([part.shape[0]], device=self.device).view(part.dtype)
+        room += -room % head.shape[0]  # so that every rank's length can be read in place
+        message = torch.cat([head, part[:room], part.new_zeros(max(0, room - part.shape[0]))])
+        messages = message.new_empty(self.size, message.shape[0])
+        with _reaching_peers():
+            dist.all_gather(list(messages), message)
+            heads, bodies = messages.split([head.shape[0], room], 1)
+            lengths = heads.view(torch.int64)[:, 0].tolist()
+        if max(lengths) > room:
+            return self._gather(part, max(lengths))
+        return torch.cat([body[:length] for body, length in zip(bodies, lengths, strict=True)]), max(lengths)
+
+
+def _timeout() -> timedelta:
+    text = os.environ.get(TIMEOUT_SETTING, str(_TIMEOUT_SECONDS))
+    if not text.isdecimal() or not 0 < int(text) < 10**9:
+        raise InputError(f"{TIMEOUT_SETTING} must be a whole number of seconds above 0, not {text!r}")
+    return timedelta(seconds=int(text))
+
+
+@contextmanager
+def _reaching_peers(fate: str = "lost one of their number") -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        raise PeerError(
+            f"the run's processes {fate}: {str(error).strip().partition(chr(10))[0]}\n"
+            "  Start again with --resume, on any number of processes. "
+            f"If a peer is only slow, raise {TIMEOUT_SETTING} (seconds; the default is {_TIMEOUT_SECONDS})"
+        ) from error
