@@ -39,7 +39,7 @@ class Learner(ABC):
     # Whether weights, optimizer and step number are the whole state in the middle of an epoch.
     resumes_within_epoch: ClassVar[bool] = False
 
-    # Its state_dict is the stored model. A table's rows for new items or users are added at its end.
+    # Its state_dict is the stored model. A table's rows for new items are added at its end.
     network: nn.Module
 
     def __init__(self, settings: Settings, items: int, users: int) -> None:

@@ -90,6 +90,7 @@ class Settings:
     patience: int = 20  # epochs without a gain before stopping; 0 never stops early
     validation_users: int = 0  # the size of a seeded sample; 0 is everyone
     test_users: int = 0
+    refit: bool = False  # once the epoch is chosen, train again that long with nothing held out
 
     backend: str = "auto"
     device: str = "cpu"

@@ -18,7 +18,7 @@ class Windows(NamedTuple):
 def epoch_windows(train: Histories, max_len: int, whole: bool, random: np.random.Generator) -> Windows:
     """Shuffled: each user's newest events or, with `whole`, every event but the first as a target once.
 
-    A history that needs several windows is cut afresh each time, so that no target is always short of context.
+    A history that needs several windows is cut afresh each time, so no target is always short of context.
     """
     users = np.flatnonzero(train.lengths >= 2)
     first, end = train.offsets[users], train.offsets[users + 1]

@@ -46,10 +46,10 @@ def memory_needed(settings: Settings, items: int, train: Histories) -> dict[str,
 
 def check_memory(settings: Settings, items: int, train: Histories) -> None:
     needed, free = memory_needed(settings, items, train), free_memory(check_device(settings.device))
-    if free is not None and sum(needed.values()) > free:
+    if free is not None and (total := sum(needed.values())) > free:
         parts = "".join(f"\n  {_size(size)} for {what}" for what, size in needed.items())
         raise InputError(
-            f"this job needs at least {_size(sum(needed.values()))} of memory, and {_size(free)} is free:{parts}"
+            f"this job needs at least {_size(total)} of memory, and {_size(free)} is free:{parts}"
         )
 
 

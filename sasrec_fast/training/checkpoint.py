@@ -46,8 +46,10 @@ def fingerprint(split: Split) -> str:
 
 
 class Checkpoint:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    """Without `resume`, a file that is there already is ignored, and replaced by the first write."""
+
+    def __init__(self, path: Path, resume: bool) -> None:
+        self.path, self.resume = path, resume
         self._since = time.monotonic()
         self._cost: float | None = None
 
@@ -73,7 +75,7 @@ class Checkpoint:
         self._cost = self._since - started
 
     def header(self) -> Header | None:
-        if not self.path.exists():
+        if not (self.resume and self.path.exists()):
             return None
         notes = read_notes(self.path)
         if notes.get("version") != str(VERSION):

@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,7 +19,7 @@ from ..learner import Learner, Processes
 from .checkpoint import Checkpoint, Progress, State, fingerprint
 from .events import Callback, Epoch, Event, Started, Steps
 from .interrupts import deferred_interrupt
-from .models import own_randomness
+from .models import all_finite, own_randomness
 from .outcome import DivergedError, Outcome
 from .schedule import epoch_rates
 
@@ -36,7 +37,7 @@ def train(
 ) -> Outcome:
     """Leaves the weights of the best epoch on validation in the learner, and scores test once, with those.
 
-    A `checkpoint` that exists is resumed from. `last_epoch` stops short without changing the schedule.
+    `last_epoch` stops short without changing the schedule.
     """
     run = _Run(learner, split, callbacks, team, checkpoint, last_epoch or learner.settings.epochs)
     try:
@@ -90,7 +91,7 @@ class _Run:
         return "epochs"
 
     def run_epoch(self, interrupt: threading.Event) -> bool:
-        """The epoch's remaining steps, in pieces whose size changes no result. False if one was not finite."""
+        """The epoch's remaining steps, in pieces whose size changes no result. False on a divergence."""
         learner, progress, epoch = self.learner, self.progress, len(self.progress.epochs) + 1
         started = time.perf_counter()
         random = np.random.default_rng([self.settings.seed, epoch])
@@ -195,11 +196,11 @@ class _Run:
             short_users=self.short_users,
             users_without_negatives=self.users_without_negatives,
         )
-        usable = all(math.isfinite(tensor.abs().max()) for tensor in self.weights.values() if tensor.numel())
+        usable = all_finite(self.weights)
         if stopped == "divergence" or not usable:
             raise DivergedError(
-                f"the loss stopped being finite at step {progress.step + 1}, in epoch {len(progress.epochs) + 1}. "
-                f"Lower --lr (now {settings.lr:g}), or set --clip",
+                f"the loss became non-finite (NaN or infinite) at step {progress.step + 1}, "
+                f"in epoch {len(progress.epochs) + 1}. Lower --lr (now {settings.lr:g}), or set --clip",
                 replace(outcome, stopped="divergence"),
                 usable,
             )
@@ -260,6 +261,11 @@ class _Run:
         self.learner.load_optimizer_state(_copy(states["optimizer"]))
         self.best, self.average = (_copy(states[name], self.learner.device) for name in ("best", "average"))
         self.progress = header.progress
+        if header.threads != torch.get_num_threads() and self.team is None:
+            warnings.warn(
+                f"the run began on {header.threads} threads, so matches an unbroken one only to rounding",
+                stacklevel=2,
+            )
 
 
 def _unusable_users(split: Split, learner: Learner) -> tuple[int, int]:

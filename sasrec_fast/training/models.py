@@ -51,6 +51,12 @@ def check_device(name: str) -> torch.device:
     return device
 
 
+def all_finite(state: Mapping[str, torch.Tensor]) -> bool:
+    """By each tensor's extremes, which needs no memory beside it."""
+    tensors = (tensor for tensor in state.values() if tensor.is_floating_point() and tensor.numel())
+    return all(bound.isfinite() for tensor in tensors for bound in tensor.aminmax())
+
+
 @contextmanager
 def own_randomness() -> Iterator[None]:
     """Leaves the caller's CPU generator as it was."""

@@ -78,6 +78,17 @@ def resolve(split: Split, preset: str = "auto", **overrides: Any) -> Settings:
     return settings_from(values)
 
 
+def check_overrides(overrides: Values) -> None:
+    """Refuses what no preset could make valid, before any time is spent on reading a log."""
+    from .models import learner_class, settings_from
+
+    # Whether the heads divide the width is known only once both are.
+    lone_heads = {"dim": overrides["heads"]} if "heads" in overrides else {}
+    settings_from(
+        dict(learner_class(overrides.get("model", Settings.model)).defaults) | lone_heads | overrides
+    )
+
+
 def auto(shape: LogShape) -> Values:
     dense = shape.events >= DENSE_FROM * shape.users
     values = PRESETS["best-dense" if dense else "best-sparse"] | {"dim": 64}

@@ -1,0 +1,49 @@
+"""sasrec-fast demo"""
+
+import click
+
+from .options import machine_options
+from .results import print_list, print_metrics
+from .terminal import json_option, note, print_json
+from .train import popularity_test
+
+_HISTORIES = (["laptop", "mouse", "printer"], ["tent", "sleeping-bag", "espresso-machine", "coffee-grinder"])
+_SETTINGS = {"dim": 32, "max_len": 20, "dropout": 0.1, "loss": "softmax", "batch_size": 64, "lr": 0.01}
+
+
+@click.command()
+@click.option("--out", metavar="MODEL", help="Also save the model, to try other commands on.")
+@json_option
+@machine_options
+def command(out: str | None, as_json: bool, backend: str | None, device: str | None) -> None:
+    """Train on a generated shop log, compare the model with popularity, and recommend."""
+    from ..data import leave_one_out, shop_log
+    from ..recommender import Recommender
+    from .progress import ProgressDisplay
+
+    log = shop_log()
+    note(
+        f"A generated shop log (no real customers): {log.histories.events:,} purchases of "
+        f"{len(log.items)} items by {len(log.users):,} users."
+    )
+    split = leave_one_out(log)
+    model = Recommender(
+        **_SETTINGS, epochs=8, eval_every=2, backend=backend or "auto", device=device or "cpu"
+    )
+    with ProgressDisplay(brief=True) as display:
+        model.fit(split, out=out, callbacks=[display])
+    report, popularity = model.report, popularity_test(split, model.settings)
+    lists = [model.recommend(history, k=5) for history in _HISTORIES]
+    if as_json:
+        examples = [{"history": h} | found.to_dict() for h, found in zip(_HISTORIES, lists, strict=True)]
+        print_json(report | {"generated": True, "popularity": popularity, "recommendations": examples})
+        return
+    click.echo(
+        f"\nTrained {report['epochs']} epochs in {report['train_seconds']:.1f} s on the {report['backend']} "
+        "back end. Predicting each user's last purchase in the generated log:\n"
+    )
+    print_metrics({"SASRec": report["test"], "popularity": popularity or {}})
+    for history, found in zip(_HISTORIES, lists, strict=True):
+        click.echo(f"\nAfter {', '.join(history)}:")
+        print_list(found)
+    click.echo("\nOn your own log: sasrec-fast train events.csv --out model")

@@ -1,0 +1,88 @@
+"""Flags that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..errors import InputError
+from ..settings import BACKENDS
+
+if TYPE_CHECKING:
+    from ..recommender import Recommender
+
+Command = Callable[..., Any]
+
+
+def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def _set_threads(context: click.Context, option: click.Parameter, threads: int | None) -> None:
+    if threads is not None:
+        import torch
+
+        torch.set_num_threads(threads)
+
+
+threads_option = click.option(
+    "--threads",
+    type=click.IntRange(1, 1024),
+    callback=_set_threads,
+    expose_value=False,
+    metavar="N",
+    help="CPU threads.  [default: one a core]",
+)
+machine_options = together(
+    click.option("--backend", type=click.Choice(BACKENDS), help="The kernels to run.  [default: auto]"),
+    click.option("--device", metavar="NAME", help="cpu, cuda or cuda:N.  [default: cpu]"),
+    threads_option,
+)
+seen_option = click.option(
+    "--exclude-seen/--keep-seen",
+    "exclude_seen",
+    default=None,
+    help="Whether a history's own items are removed.  [default: removed, unless repeats are common]",
+)
+items_option = click.option(
+    "--items", "titles", metavar="FILE", help="Item ids with titles, to show beside them."
+)
+list_options = together(
+    click.option(
+        "-k", type=click.IntRange(1), default=10, show_default=True, metavar="N", help="How many items."
+    ),
+    click.option("--allow", multiple=True, metavar="ITEM", help="Choose only among these. May be repeated."),
+    click.option("--deny", multiple=True, metavar="ITEM", help="Never choose these. May be repeated."),
+    click.option("--allow-file", metavar="FILE", help="As --allow, one id a line."),
+    click.option("--deny-file", metavar="FILE", help="As --deny, one id a line."),
+    items_option,
+)
+
+
+def load_model(
+    path: str, backend: str | None, device: str | None, titles: str | None = None
+) -> "Recommender":
+    from ..recommender import Recommender
+
+    model = Recommender.load(path, backend=backend or "auto", device=device or "cpu")
+    if titles is not None:
+        model.add_titles(titles)
+    return model
+
+
+def listed(items: tuple[str, ...], file: str | None) -> list[str] | None:
+    """The ids of a repeated flag and of its file; None if neither was given."""
+    if file is None:
+        return list(items) or None
+    content = Path(file).read_bytes()
+    try:
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{file} is not UTF-8 text with one id a line") from error
+    return [*items, *filter(None, map(str.strip, text.splitlines()))]

@@ -1,0 +1,102 @@
+"""sasrec-fast recommend"""
+
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..errors import InputError
+from .data_options import DataFlags, data_options
+from .options import list_options, listed, load_model, machine_options, seen_option
+from .results import print_list
+from .terminal import json_option, note, print_json, print_table, printable
+
+if TYPE_CHECKING:
+    from ..data import Log
+    from ..recommender import Recommender
+
+
+@click.command()
+@click.argument("model")
+@click.argument("history", nargs=-1, metavar="[ITEM]...")
+@click.option("--data", metavar="DATA", help="Recommend for every user in this log.")
+@click.option("--out", metavar="FILE", help="Write user, rank, item and score to a .csv or .parquet file.")
+@click.option("--explain", is_flag=True, help="Show the past items that the model attended to most.")
+@list_options
+@seen_option
+@json_option
+@machine_options
+@data_options(split=False)
+def command(
+    model: str,
+    history: tuple[str, ...],
+    data: str | None,
+    out: str | None,
+    explain: bool,
+    as_json: bool,
+    data_flags: DataFlags,
+    **flags: Any,
+) -> None:
+    """Recommend what follows a history of ITEMs, oldest first. With none, list popular items."""
+    if data is not None and (history or explain):
+        raise click.UsageError("--data recommends for whole logs, so it takes no ITEMs and no --explain")
+    if data and out and os.path.exists(data) and os.path.exists(out) and os.path.samefile(data, out):
+        raise InputError(f"{out} is the log itself, which the lists would replace. Choose another --out")
+    recommender = load_model(model, flags["backend"], flags["device"], flags["titles"])
+    choice = {
+        "k": flags["k"],
+        "exclude_seen": flags["exclude_seen"],
+        "allow": listed(flags["allow"], flags["allow_file"]),
+        "deny": listed(flags["deny"], flags["deny_file"]),
+    }
+    if data is not None:
+        _for_everyone(recommender, data_flags.log(data), out, as_json, choice)
+        return
+    found = recommender.recommend(history, **choice)
+    attended = (
+        _attended(recommender, [item for item in history if item not in found.unknown]) if explain else None
+    )
+    if out is not None:
+        found.write(out)
+    if as_json:
+        print_json(found.to_dict() | ({} if attended is None else {"attention": attended}))
+        return
+    print_list(found)
+    if attended:
+        click.echo("\nAttended to most, as the mean over blocks and heads:")
+        rows = [
+            [str(row["steps_back"]), row["item"], f"{row['weight']:.1%}", row.get("title", "")]
+            for row in attended
+        ]
+        print_table(["steps back", "item", "weight", "title" * bool(recommender.titles)], rows, right=(0, 2))
+
+
+def _attended(recommender: "Recommender", history: list[str]) -> list[dict[str, Any]]:
+    attention, titles = recommender.attention(history), recommender.titles
+    if not recommender.settings.blocks:
+        note("this model has no attention blocks: it looks at the last item alone")
+    return [
+        {
+            "item": (item := attention.items[place]),
+            "steps_back": len(attention.items) - 1 - place,
+            "weight": weight,
+        }
+        | ({"title": titles[item]} if item in titles else {})
+        for place, weight in attention.strongest()
+    ]
+
+
+def _for_everyone(
+    recommender: "Recommender", log: "Log", out: str | None, as_json: bool, choice: dict[str, Any]
+) -> None:
+    lists = recommender.recommend_all(log, **choice)
+    if out is not None:
+        lists.write(out)
+        note(f"wrote lists for {len(lists):,} users to {out}")
+        if as_json:
+            print_json({"users": len(lists), "out": out})
+    elif as_json:
+        print_json({"users": [{"user": user} | found.to_dict() for user, found in lists]})
+    else:
+        sys.stdout.writelines(lists.csv(printable if sys.stdout.isatty() else str))

@@ -1,0 +1,364 @@
+"""Fit, recommend, save and load, in the user's own ids."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from .attention import attention_maps
+from .data import Histories, Ids, Log, ReadOptions, Split, SplitOptions, read_items, read_log, read_split
+from .data.ids import id_text
+from .errors import InputError, check_choice
+from .evaluation import Evaluation, evaluate
+from .fitting import Fitting
+from .learner import Learner, Processes
+from .model import SASRec
+from .packed import Packed
+from .parameters import SASRecParameters
+from .recommendations import Attention, Recommendation, Recommendations, UserLists
+from .search import Search
+from .settings import NETWORK_SETTINGS, PROTOCOLS, Settings, checked
+from .storage import Model, check_destination, load_model, save_model
+from .training.events import Callback
+from .training.presets import PRESET_NAMES, check_overrides
+from .training.sasrec import SASRecLearner
+from .vectors import export_vectors
+
+Items = Iterable[object]
+
+
+class UnknownItemsWarning(UserWarning):
+    """Items that the model does not know were skipped."""
+
+
+class Recommender:
+    """A model with its catalogue. `preset` defaults to `auto`, and `settings` (see `Settings`) override it.
+
+    Wherever `data` is taken, it is a file, a folder, a pandas, Polars or Arrow table, or a `Log`; further
+    keywords are the fields of `ReadOptions` and `SplitOptions`, such as `user_col` or `test_from`.
+    """
+
+    def __init__(self, preset: str | None = None, **settings: Any) -> None:
+        if preset is not None:
+            check_choice("preset", preset, PRESET_NAMES)
+        check_overrides(settings)
+        self._preset, self._overrides = preset, settings
+        self._stored: Model | None = None
+        self._cached_search: Search | None = None
+
+    @classmethod
+    def load(cls, path: str | Path, *, backend: str = "auto", device: str = "cpu") -> "Recommender":
+        return cls(backend=backend, device=device)._holding(load_model(path, backend, device))
+
+    @classmethod
+    def from_network(cls, network: SASRec, items: Ids | Items, counts: Any = None) -> "Recommender":
+        """Around a network trained elsewhere. `items` are the ids of rows 1 and up, `counts` their events."""
+        config, items = network.config, items if isinstance(items, Ids) else Ids(items)
+        counts = np.zeros(len(items), np.int64) if counts is None else np.asarray(counts, np.int64)
+        if len(items) != config.items or counts.shape != (config.items,):
+            raise InputError(
+                f"the network has {config.items:,} items, not {len(items):,} ids and {len(counts):,} counts"
+            )
+        settings = Settings(
+            preset="imported",
+            backend=network.requested_backend,
+            device=str(network.items.weight.device),
+            **{name: getattr(config, name) for name in NETWORK_SETTINGS},
+        )
+        learner = SASRecLearner(settings, config.items, 0, network)
+        return cls()._holding(Model(learner, items, np.concatenate([[0], counts])))
+
+    def fit(
+        self,
+        data: Any,
+        *,
+        out: str | Path | None = None,
+        resume: bool = False,
+        start_from: "Recommender | str | Path | None" = None,
+        items: Any = None,
+        callbacks: Sequence[Callback] = (),
+        team: Processes | None = None,
+        **options: Any,
+    ) -> "Recommender":
+        """Trains a new model, or continues `start_from` with its catalogue grown. `data` may be a `Split`.
+
+        With `out` the model is saved there, and checkpoints are kept that `resume` continues from. `items` is
+        a file, table or dict of titles.
+        """
+        if resume and out is None:
+            raise InputError("resume needs `out`, beside which the checkpoint lies")
+        folder = None if out is None else check_destination(out)
+        old = None
+        if start_from is not None:
+            old = start_from._model if isinstance(start_from, Recommender) else load_model(start_from)
+        titles = {} if items is None else _titles(items)
+        fitting = Fitting(
+            split=_split(data, options, old and old.items, grow=True),
+            preset=self._preset,
+            overrides=self._overrides,
+            old=old,
+            out=folder,
+            resume=resume,
+            callbacks=callbacks,
+            team=team,
+            titles=titles,
+        )
+        try:
+            fitting.run()
+        finally:  # a full disk or a divergence must not lose what was learnt
+            self._holding(fitting.model or self._stored)
+        return self
+
+    def save(self, path: str | Path) -> None:
+        save_model(self._model, path)
+
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        on: str = "test",
+        protocols: Sequence[str] = PROTOCOLS,
+        exclude_seen: bool | None = None,
+        negatives: int = 100,
+        seed: int = 0,
+        users: int | None = None,
+        **options: Any,
+    ) -> Evaluation:
+        """Scores the `test` or `validation` events of `data`: all of them, or a seeded sample of `users`."""
+        check_choice("held-out set", on, ("test", "validation"))
+        split = _split(data, options, self.items, grow=False)
+        self._check_overlap(split.log)
+        trained = self.report.get("data", {})
+        if trained.get("log") == split.log.fingerprint and trained["training_events"] > split.train.events:
+            warnings.warn(
+                "the model was trained on events that are held out here: figures will be too high",
+                stacklevel=2,
+            )
+        held_out = split.test if on == "test" else split.validation
+        return evaluate(
+            self.learner,
+            held_out if users is None else held_out.sample(_positive("users", users)),
+            protocols=protocols,
+            exclude_seen=exclude_seen,
+            negatives=negatives,
+            seed=seed,
+            user_rows=self._user_rows(split.log),
+        )
+
+    def recommend(
+        self,
+        history: Items,
+        k: int = 10,
+        *,
+        exclude_seen: bool | None = None,
+        allow: Items | None = None,
+        deny: Items | None = None,
+        warn: bool = True,
+    ) -> Recommendations:
+        """The next items for a history, oldest item first. `exclude_seen` defaults to the model's setting."""
+        model, search = self._model, self._search
+        rows, unknown = self._rows(history, "history", warn)
+        k = self._k(k)
+        denied = [] if deny is None else self._rows(deny, "deny list", warn=False)[0]
+        allowed = self._allowed(allow, None, warn)
+        if rows:
+            hide = model.learner.settings.exclude_seen if exclude_seen is None else exclude_seen
+            found = search.one(rows, k, rows + denied if hide else denied, allowed)
+        else:
+            found = search.popular(k, denied, allowed)
+            if warn and not model.counts.any():
+                warnings.warn("an imported model does not know which items are popular", stacklevel=2)
+        return self._named(*found, unknown, popular=not rows)
+
+    def recommend_all(
+        self,
+        data: Any,
+        k: int = 10,
+        *,
+        exclude_seen: bool | None = None,
+        allow: Items | None = None,
+        deny: Items | None = None,
+        **options: Any,
+    ) -> UserLists:
+        """Every user's list, worked out a block at a time as the result is iterated over or written."""
+        log, size, allowed = self._log(data, options), self._k(k), self._allowed(allow, deny)
+        hide = self.settings.exclude_seen if exclude_seen is None else exclude_seen
+        blocks = partial(self._search.many, log.histories, self._user_rows(log), size, hide, allowed)
+        return UserLists(blocks, log.users, self.items, self.titles, popular=log.histories.lengths == 0)
+
+    def similar(
+        self, item: object, k: int = 10, *, allow: Items | None = None, deny: Items | None = None
+    ) -> Recommendations:
+        """The items whose vectors have the highest cosine with this one's."""
+        if self.settings.model == "popularity":
+            raise InputError("a popularity model has no notion of similar items")
+        rows = self._rows([item], "item", warn=False)[0]
+        if not rows:
+            raise InputError(f"the model does not know the item {id_text(item)!r}")
+        return self._named(*self._search.similar(rows[0], self._k(k), [], self._allowed(allow, deny)))
+
+    def attention(self, history: Items) -> Attention:
+        """The weights by block and head. Where padding is attended, a row lacks the pads' share."""
+        network = self.network
+        if not isinstance(network, SASRecParameters):
+            raise InputError(f"a {self.settings.model} model has no attention")
+        rows = self._rows(history, "history", warn=True)[0][-network.config.max_len :]
+        maps = attention_maps(network, Packed.from_histories([rows], network.config))[:, 0]
+        first = maps.shape[-1] - len(rows)
+        return Attention(self.items.texts(rows), maps[..., first:, first:].cpu().numpy())
+
+    def item_vectors(self) -> np.ndarray:
+        """[items, D] in the order of `items`. A score is the dot product with a user's vector."""
+        return self._search.table[1:].cpu().numpy().copy()
+
+    def user_vectors(self, histories: Iterable[Items]) -> np.ndarray:
+        """[histories, D]. Unknown items are skipped."""
+        rows = Histories.from_lists(self._rows(history, "history", warn=True)[0] for history in histories)
+        return self._search.learner.user_vectors(rows).cpu().numpy()
+
+    def export_vectors(self, folder: str | Path, log: Any = None, **options: Any) -> None:
+        """Writes item_vectors.npy and item_ids.json; with a log, user_vectors.npy and user_ids.json too."""
+        log = None if log is None else self._log(log, options)
+        export_vectors(self._search, Path(folder), log, None if log is None else self._user_rows(log))
+
+    def add_titles(self, items: Any) -> None:
+        """From a file, a table or a dict. They are shown beside ids, and saved with the model."""
+        self._model.titles |= _titles(items)
+
+    @property
+    def items(self) -> Ids:
+        return self._model.items
+
+    @property
+    def titles(self) -> Mapping[str, str]:
+        return self._model.titles
+
+    @property
+    def settings(self) -> Settings:
+        return self.learner.settings
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """What `train --json` prints. Empty for an imported model."""
+        return self._model.report
+
+    @property
+    def learner(self) -> Learner:
+        return self._model.learner
+
+    @property
+    def network(self) -> nn.Module:
+        """Recommending keeps its own copy of the weights: after changing them, use `from_network`."""
+        return self.learner.network
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_cached_search": None}
+
+    @property
+    def _model(self) -> Model:
+        if self._stored is None:
+            raise InputError("this Recommender has no model yet: call fit, or use Recommender.load")
+        return self._stored
+
+    @property
+    def _search(self) -> Search:
+        if self._cached_search is None:
+            self._cached_search = Search(self._model)
+        return self._cached_search
+
+    def _holding(self, model: Model | None) -> "Recommender":
+        self._stored, self._cached_search = model, None
+        return self
+
+    def _k(self, k: int) -> int:
+        return min(_positive("k", k), self._model.learner.items)
+
+    def _rows(self, items: Items, what: str, warn: bool) -> tuple[list[int], list[str]]:
+        """The rows of the known items, and the unknown ones."""
+        if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+            raise InputError(f"the {what} must be a list of item ids, not {items!r:.60}")
+        items = items.tolist() if hasattr(items, "tolist") else list(items)
+        rows = self._model.items.rows(items).tolist()
+        if 0 not in rows:
+            return rows, []
+        unknown = list(dict.fromkeys(id_text(item) for item, row in zip(items, rows, strict=True) if not row))
+        if warn:
+            shown = ", ".join(map(repr, unknown[:5])) + f" and {len(unknown) - 5:,} more" * (len(unknown) > 5)
+            warnings.warn(
+                f"unknown items in the {what} were skipped: {shown}", UnknownItemsWarning, stacklevel=3
+            )
+        return [row for row in rows if row], unknown
+
+    def _allowed(self, allow: Items | None, deny: Items | None, warn: bool = True) -> Tensor | None:
+        mask = None if allow is None else self._search.mask(self._rows(allow, "allow list", warn)[0], True)
+        if deny is not None:
+            rest = self._search.mask(self._rows(deny, "deny list", warn=False)[0], False)
+            mask = rest if mask is None else mask & rest
+        return mask
+
+    def _named(
+        self, scores: list[float], rows: Any, unknown: Iterable[str] = (), popular: bool = False
+    ) -> Recommendations:
+        model = self._model
+        return Recommendations(
+            map(Recommendation, model.items.texts(rows), scores), unknown, popular, model.titles
+        )
+
+    def _log(self, data: Any, options: dict[str, Any]) -> Log:
+        """In the model's rows, without the events whose items it lacks."""
+        for name in options:
+            check_choice("option", name, _READING)
+        log = read_log(data, ReadOptions(**options)).in_catalogue(self.items)
+        self._check_overlap(log)
+        return replace(log, histories=log.histories.known(), times=None)
+
+    def _check_overlap(self, log: Log) -> None:
+        if log.unknown_events == log.histories.events:
+            raise InputError(
+                f"the model knows none of the log's items; its own look like {self.items.texts([1])[0]!r}. "
+                "Is this the right log, and the right column (--item-col)?"
+            )
+        if log.unknown_events:
+            message = f"{log.unknown_events:,} events are of {log.unknown_items:,} items new to the model"
+            warnings.warn(message, UnknownItemsWarning, stacklevel=3)
+
+    def _user_rows(self, log: Log) -> np.ndarray:
+        users = self._model.users
+        return np.full(len(log.users), -1) if users is None else users.rows(log.users).astype(np.int64)
+
+
+_READING, _SPLITTING = ([field.name for field in fields(kind)] for kind in (ReadOptions, SplitOptions))
+
+
+def _split(data: Any, options: dict[str, Any], catalogue: Ids | None, grow: bool) -> Split:
+    for name in options:
+        check_choice("option", name, [*_READING, *_SPLITTING])
+    if not isinstance(data, Split):
+        reading = ReadOptions(**{name: options[name] for name in options if name in _READING})
+        splitting = SplitOptions(**{name: options[name] for name in options if name in _SPLITTING})
+        return read_split(data, reading, splitting, catalogue=catalogue, grow=grow)
+    if options:
+        raise InputError(f"this data has been read and split already, so {', '.join(options)} comes too late")
+    items = data.log.items
+    if catalogue is not None and items != (catalogue.grown(items) if grow else catalogue):
+        raise InputError(
+            "this split numbers items otherwise than the model: read it with catalogue=model.items"
+        )
+    return data
+
+
+def _titles(items: Any) -> dict[str, str]:
+    if isinstance(items, Mapping):
+        return {id_text(item): str(title) for item, title in items.items()}
+    return read_items(items).titles
+
+
+def _positive(name: str, value: int) -> int:
+    if (value if type(value) is int else checked(name, value, int)) < 1:
+        raise InputError(f"{name} must be at least 1, not {value}")
+    return int(value)

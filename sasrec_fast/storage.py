@@ -1,0 +1,182 @@
+"""A model as one folder of safetensors and JSON, written atomically. docs/model-folder.md has the format."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from . import __version__
+from .data import Ids
+from .errors import InputError
+from .files import damaged, read_json, replacing_folder, write_json
+from .learner import Learner
+from .settings import MACHINE_SETTINGS
+from .tensor_files import read_tensors, write_tensors
+from .training.models import all_finite, check_device, make_learner, settings_from
+
+FORMAT, VERSION = "sasrec-fast model", 1
+MANIFEST, WEIGHTS, ITEMS, USERS, METRICS = OWN_FILES = (
+    "model.json",
+    "weights.safetensors",
+    "items.json",
+    "users.json",
+    "metrics.jsonl",
+)
+# Where an unfinished run keeps its files, if the model's folder has no usable parent.
+INNER_WORK_FOLDER = ".training"
+
+
+@dataclass(eq=False)
+class Model:
+    learner: Learner
+    items: Ids
+    counts: np.ndarray  # [items + 1]: training events, from which an empty history is answered
+    users: Ids | None = None  # only for a learner that knows users
+    titles: dict[str, str] = field(default_factory=dict)
+    report: dict[str, Any] = field(default_factory=dict)  # of the run that made it
+    epochs: list[dict[str, Any]] = field(default_factory=list)
+
+
+def is_model(folder: Path) -> bool:
+    try:
+        manifest = read_json(folder / MANIFEST)
+    except (OSError, InputError):
+        return all((folder / name).is_file() for name in (WEIGHTS, ITEMS))
+    return isinstance(manifest, dict) and manifest.get("format") == FORMAT
+
+
+def check_destination(path: str | Path) -> Path:
+    """A model may take the place of nothing, of an empty folder or of another model."""
+    if not str(path):
+        raise InputError("the model's folder needs a name")
+    folder = Path(os.path.expanduser(path)).resolve()
+    existing = next(place for place in (folder, *folder.parents) if place.exists())
+    if not existing.is_dir():
+        raise InputError(f"{existing} is a file, and a model is a folder. Choose another --out")
+    if existing == folder and not is_model(folder):
+        ours = (INNER_WORK_FOLDER, ".draft")
+        if any(not entry.name.endswith(ours) for entry in folder.iterdir()):
+            raise InputError(
+                f"{path} holds other files and is not a model, so it is left alone. Choose another --out"
+            )
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise InputError(f"{existing} cannot be written to. Choose another --out")
+    return folder
+
+
+def save_model(model: Model, path: str | Path) -> None:
+    learner = model.learner
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "written_by": __version__,
+        "items": learner.items,
+        "users": learner.users,
+        "settings": learner.settings.to_dict(),
+        "report": {key: value for key, value in model.report.items() if key != "settings"},
+    }
+    items = {"ids": model.items.tolist(), "events": model.counts[1:].tolist(), "titles": model.titles}
+    with replacing_folder(check_destination(path), OWN_FILES, last=MANIFEST) as draft:
+        write_tensors(draft / WEIGHTS, learner.network.state_dict())
+        write_json(draft / ITEMS, items)
+        if model.users is not None:
+            write_json(draft / USERS, model.users.tolist())
+        if model.epochs:
+            (draft / METRICS).write_text("".join(json.dumps(epoch) + "\n" for epoch in model.epochs))
+        write_json(draft / MANIFEST, manifest, indent=1)
+
+
+def load_model(path: str | Path, backend: str = "auto", device: str = "cpu") -> Model:
+    folder = Path(os.path.expanduser(path))
+    manifest = _read_manifest(folder)
+    check_device(device)
+    try:
+        stored = {name: value for name, value in manifest["settings"].items() if name not in MACHINE_SETTINGS}
+        settings = settings_from(stored)
+        size, user_count, report = int(manifest["items"]), int(manifest["users"]), dict(manifest["report"])
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise damaged(folder / MANIFEST, error) from error
+    items, counts, titles = _read_items(_part(folder, ITEMS))
+    if len(items) != size:
+        raise InputError(
+            f"{folder / ITEMS} lists {len(items):,} items, but the model has {size:,}: "
+            "the two come from different catalogues"
+        )
+    weights = read_tensors(_part(folder, WEIGHTS))
+    learner = make_learner(settings.changed(backend=backend, device=device), size, user_count)
+    _load_weights(learner, weights, folder / WEIGHTS)
+    users = _read_users(_part(folder, USERS), user_count) if learner.knows_users else None
+    return Model(learner, items, counts, users, titles, report, _read_epochs(folder / METRICS))
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    if not folder.exists():
+        raise InputError(f"there is no model at {folder}: the folder does not exist")
+    if not folder.is_dir():
+        raise InputError(
+            f"{folder} is a file, and a model is a folder. `import` converts others' checkpoints"
+        )
+    if not (folder / MANIFEST).is_file():
+        raise InputError(f"{folder} is not a model: it has no {MANIFEST}")
+    manifest = read_json(folder / MANIFEST)
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise InputError(f"{folder} is not a sasrec-fast model: its {MANIFEST} is another program's")
+    if manifest.get("version") != VERSION:
+        raise InputError(
+            f"{folder} has format version {manifest.get('version')!r}, and sasrec-fast {__version__} reads "
+            f"version {VERSION}. Upgrade sasrec-fast"
+        )
+    return manifest
+
+
+def _part(folder: Path, name: str) -> Path:
+    if not (folder / name).is_file():
+        raise InputError(f"the model at {folder} lacks its {name}. Copy the whole folder")
+    return folder / name
+
+
+def _read_items(path: Path) -> tuple[Ids, np.ndarray, dict[str, str]]:
+    stored = read_json(path)
+    try:
+        items, counts = Ids(stored["ids"]), np.array([0, *stored["events"]], np.int64)
+        titles = {item: str(title) for item, title in stored["titles"].items()}
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise damaged(path, error) from error
+    if len(counts) != len(items) + 1:
+        raise damaged(path, f"{len(items):,} ids beside {len(counts) - 1:,} counts")
+    return items, counts, titles
+
+
+def _read_users(path: Path, count: int) -> Ids:
+    stored = read_json(path)
+    if not isinstance(stored, list) or len(stored) != count:
+        raise damaged(path, f"it should list {count:,} users")
+    return Ids(stored, first=0)
+
+
+def _read_epochs(path: Path) -> list[dict[str, Any]]:
+    """The log is only a record, so a model loads without it."""
+    try:
+        return [json.loads(line) for line in path.read_text().splitlines()]
+    except (OSError, ValueError):
+        return []
+
+
+def _load_weights(learner: Learner, weights: dict[str, Any], path: Path) -> None:
+    wanted = learner.network.state_dict()
+    for name in sorted(wanted.keys() | weights.keys()):
+        found, needed = (
+            tuple(state[name].shape) if name in state else "absent" for state in (weights, wanted)
+        )
+        if found != needed:
+            raise InputError(
+                f"{path} belongs to another model or catalogue: its {name} is {found}, "
+                f"where {learner.items:,} items and the settings in {MANIFEST} make it {needed}"
+            )
+    if not all_finite(weights):
+        raise damaged(path, "it holds values that are not finite")
+    learner.network.load_state_dict(weights)
+    learner.network.eval()
