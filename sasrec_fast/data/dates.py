@@ -24,7 +24,7 @@ _FILLERS = re.compile(r"\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*|\b(at|of)\b|(?<=\d
 _ZONES = {"": 0, "z": 0, "ut": 0, "utc": 0, "gmt": 0, "cet": 1, "cest": 2, "eet": 2, "eest": 3, "jst": 9}
 _ZONES |= {"est": -5, "edt": -4, "cdt": -5, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7}
 _ZONE = re.compile(r"([a-z]*)\s*(?:([-+])(\d\d?):?(\d\d)?)?\s*(?:utc|[(\[].*[)\]])?\s*(\d{4})?")
-_GROUPED = re.compile(r"[-+]?\d{1,3}([,. '_])\d{3}(\1\d{3})+([.,]\d+)?")
+_GROUPED = re.compile(r"[-+]?\d{1,3}([,. '_])\d{3}(\1\d{3})*([.,]\d+)?")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,2})?")
 
 
@@ -35,7 +35,9 @@ def _plain(text: str) -> str:
 def number(text: str) -> tuple[int, int] | None:
     """The whole part and the billionths, exactly."""
     text = _plain(text)
-    if grouped := _GROUPED.fullmatch(text):
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):  # 1,234 is a thousand times more in some countries
+        return None
+    if (grouped := _GROUPED.fullmatch(text)) and not _NUMBER.fullmatch(text) and not text.startswith("0,"):
         text = text.replace(grouped[1], "")
     text = text.replace(",", ".")
     if len(text) > 60 or not _NUMBER.fullmatch(text):

@@ -75,7 +75,7 @@ _NOT_EVENT_TIME = re.compile(
 @lru_cache(4096)
 def simplified(name: str) -> str:
     """ "User ID", "userId" and RecBole's "user_id:token" are all "userid"."""
-    name = re.sub(r":(token|float)(_seq)?$|\s*[(\[].*[)\]]$", "", name.strip()[:200])
+    name = re.sub(r":(token|float)(_seq)?$|\s*[(\[].*[)\]]$", "", name.strip()[:200].lower())
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
@@ -222,20 +222,24 @@ def _user(source: Source, free: list[int], ledger: Ledger) -> int | None:
     return user
 
 
+def _is_time(name: str, values: list[str]) -> bool:
+    """For a column with no usual name. Numbers need a hint in the name: ids and durations are numbers too."""
+    if _NOT_EVENT_TIME.search(name):
+        return False
+    if not _mostly(values, dates.number):
+        return _mostly(values, is_moment)
+    return name.endswith(("date", "timestamp")) or (
+        bool(_TIME_WORD.search(name)) and _mostly(values, is_moment)
+    )
+
+
 def _times(source: Source, free: list[int], ledger: Ledger) -> tuple[int, ...]:
     names = {index: simplified(source.names[index]) for index in free}
     clocks = [index for index in free if _mostly(source.sample[index], dates.is_clock)]
     others = [index for index in free if index not in clocks]
     main = usual_column(source, USUAL_NAMES["time"][:-1], others, "time")
     if main is None:
-        # An unusual name: its values must show that it is a time. Bare numbers need a hint in the name too.
-        found = [
-            index
-            for index in others
-            if _mostly(source.sample[index], is_moment)
-            and (_TIME_WORD.search(names[index]) or not _mostly(source.sample[index], dates.number))
-        ]
-        found = [index for index in found if not _NOT_EVENT_TIME.search(names[index])]
+        found = [index for index in others if _is_time(names[index], source.sample[index])]
         main = _only(source, found, "time") if found else None
     if main is None:
         main = usual_column(source, [_WITHIN_DAY], others, "time")
@@ -296,7 +300,7 @@ def _by_position(
     user = free.pop(0) if user is None else user
     item = free.pop(0) if item is None else item
     if rating is None and free and all(map(_is_rating, _present(source.sample[free[0]], 1000))):
-        if times is not None or len(free) > 1 or not _counts_up(source, user, free[0]):
+        if times is not None or len(free) > 1 or not _could_be_order(source, user, free[0]):
             rating = free.pop(0)
     if times is None and free:
         numeric = len(free) == 1 and _mostly(source.sample[free[0]], dates.number)
@@ -305,6 +309,14 @@ def _by_position(
             raise _refusal(source, "has no header, and no column that is clearly the time.", "time", more)
         times = (free[0],)
     return user, item, times or (), rating
+
+
+def _could_be_order(source: Source, user: int, column: int) -> bool:
+    """Whether small whole numbers tell each user's rows apart, as ratings soon fail to."""
+    pairs = list(zip(source.sample[user], source.sample[column], strict=True))
+    return len(set(source.sample[user])) < len(set(pairs)) == len(pairs) and all(
+        value.isdigit() for _, value in pairs
+    )
 
 
 def _counts_up(source: Source, user: int, column: int) -> bool:

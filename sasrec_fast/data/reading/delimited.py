@@ -220,33 +220,27 @@ def _find_header(rows: list[tuple[int, list[str]]], options: ReadOptions) -> int
 
 
 def _one_user_a_line(lines: list[str], like: Source | None) -> bool:
-    """No user comes twice, no column is a time, and the lines are long or of several lengths."""
+    """No user comes twice, no column is a time, and the lines vary too much to be a table with a broken row."""
     if like is not None:
         return like.format == _SEQUENCES
-    rows = [
-        re.split(_BETWEEN_ITEMS, line.strip(" \t,;]")) for line in lines[:1000] if not _DECORATION.match(line)
-    ]
-    widths = {len(cells) for cells in rows}
-    if (
-        not rows
-        or len({cells[0] for cells in rows}) < len(rows)
-        or max(widths) < (5 if len(widths) == 1 else 3)
-    ):
+    lines = [line for line in lines[:1000] if not _DECORATION.match(line)]
+    rows = [re.split(_BETWEEN_ITEMS, line.strip(' \t,;]"')) for line in lines]
+    if not rows or len({cells[0] for cells in rows}) < len(rows):
         return False
-    for delimiter in _DELIMITERS:  # a table whose cells hold spaces
+    widths = {len(cells) for cells in rows}
+    bare = not any(re.search("[,;|]|::", line) for line in lines)
+    if len(widths) < 3 and not (bare and min(widths) >= 3 and max(widths) >= 6 - len(widths)):
+        return False
+    if sum(len(cells) <= 8 and any(map(is_moment, cells[2:])) for cells in rows[:50]) >= len(rows[:50]) / 2:
+        return False
+    for delimiter in _DELIMITERS:  # a table whose cells hold spaces or commas
         table = _Dialect(delimiter).rows(lines[:300])
         width, share = _usual_width(table)
         listed = width == 2 and all(re.fullmatch(r"[\d ,\[\]]+", cells[-1]) for _, cells in table)
-        if (
-            width > 1
-            and share == 1
-            and not listed
-            and any(" " in cell for _, cells in table for cell in cells)
-        ):
+        divided = any(re.search("[ ,;]", cell) for _, cells in table for cell in cells)
+        if width > 1 and share >= 0.9 and divided and not listed:
             return False
-    some = rows[:50]
-    timed = sum(len(cells) <= 8 and any(map(is_moment, cells[2:])) for cells in some)
-    return timed < len(some) / 2
+    return True
 
 
 def _body(text: Text, skip: int) -> Iterator[tuple[int, bytes]]:
@@ -312,10 +306,8 @@ class _Table:
     def _quickly(self, block: bytes, line: int, columns: list[int]) -> Chunk | None:
         dialect, names = self.dialect, [str(index) for index in range(self.usual)]
         quotes = dialect.quoted and b'"' in block
-        if quotes:
-            last = block[block.rfind(b"\n", 0, -1) + 1 : -1].decode()
-            if f'{dialect.character} "'.encode() in block or last.count('"') % 2:
-                return None
+        if quotes and block.count(b'"', block.rfind(b"\n", 0, -1) + 1) % 2:  # may run on into the next block
+            return None
         spare = names[self.needed :]
         try:
             table = pyarrow.csv.read_csv(
@@ -337,6 +329,8 @@ class _Table:
         if quotes and len(table) != block.count(b"\n"):
             return None
         arrays = [table[names[index]].combine_chunks() for index in columns]
+        if quotes and any(pc.any(pc.match_substring_regex(array, '^ +"')).as_py() for array in arrays):
+            return None  # Arrow takes a quote after a space as text
         return Chunk(arrays, self.place, range(line, line + len(table)))
 
     def _carefully(self, lines: list[str], line: int, columns: list[int], last: bool) -> tuple[Chunk, int]:

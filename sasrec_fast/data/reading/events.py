@@ -157,6 +157,10 @@ class Events:
         ledger = self.ledger
         if not self.count:
             lines = replace(report, dropped=tuple(ledger.dropped.values())).lines()[1:]
+            if "no time" in ledger.dropped:
+                lines.append(
+                    "name another column with --time-col, or take the order of rows with --time-col none"
+                )
             raise InputError("\n  ".join([f"{report.source} has no {'usable ' * bool(lines)}rows", *lines]))
         for column in self.time_columns:
             column.finish(report.source)

@@ -76,7 +76,9 @@ def _open(
         encoding = "cp1252" if part.name in windows_text else find_encoding(part, options.encoding)
         text = Text(part, encoding, guessed=options.encoding is None)
         lines = text.first_lines()
-        start = next((line.strip() for line in lines if line.strip() and not line.startswith("```")), "")
+        start = next(
+            (line.strip() for line in lines if line.strip() and not line.startswith(("```", "//"))), ""
+        )
         if not start:
             ledger.note(f"{part.name} is empty")
             continue

@@ -137,7 +137,7 @@ def open_parquet(part: Part) -> Source:
     import pyarrow.parquet
 
     with part.open() as stream:
-        file = pyarrow.parquet.ParquetFile(seekable(stream))
+        file = pyarrow.parquet.ParquetFile(seekable(stream), pre_buffer=False)
         first = next(file.iter_batches(SAMPLE_ROWS, use_threads=False), None)
         head = _flat(pa.Table.from_batches([first] if first else [], file.schema_arrow))
         roots = file.schema_arrow.names
@@ -148,7 +148,9 @@ def open_parquet(part: Part) -> Source:
             root for root in roots if any(name == root or name.startswith(root + ".") for name in names)
         ]
         with part.open() as stream:
-            batches = pyarrow.parquet.ParquetFile(seekable(stream)).iter_batches(_BATCH_ROWS, columns=needed)
+            batches = pyarrow.parquet.ParquetFile(seekable(stream), pre_buffer=False).iter_batches(
+                _BATCH_ROWS, columns=needed
+            )
             tables = (_flat(pa.Table.from_batches([batch])).select(names) for batch in batches)
             yield from _numbered(tables, f"{part.name}, row")
 

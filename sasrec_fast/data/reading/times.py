@@ -129,7 +129,7 @@ class TimeColumn:
         """The spellings that Arrow converts at once: integers, decimals and ISO 8601."""
         if flags(pc.ascii_is_decimal(text)).all():
             return self._cast(text, pa.int64())
-        if not len(text) or not text[0].as_py():
+        if not pc.min(pc.binary_length(text)).as_py():
             return None
         if times := self._cast(text, pa.timestamp("ns")) or self._cast(text, pa.timestamp("ns", "UTC")):
             return times

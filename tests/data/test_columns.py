@@ -1,0 +1,67 @@
+import pytest
+
+from sasrec_fast.data import ReadOptions
+from sasrec_fast.errors import InputError
+
+
+@pytest.mark.parametrize(
+    ("content", "columns"),
+    [
+        ("timestamp,visitorid,event,itemid\n5,1,view,2", ("visitorid", "itemid", "timestamp")),
+        ("event_time,product_id,user_id,user_session\n5,1,2,3", ("user_id", "product_id", "event_time")),
+        ("session_id;user_id;item_id\n1;NA;2\n1;NA;3\n2;7;3", ("session_id", "item_id", "row order")),
+        ("user,user_id,item_name,sku\na,1,b,2", ("user_id", "sku", "row order")),
+        ("Customer ID,StockCode,InvoiceDate\n1,2,40513.35", ("Customer ID", "StockCode", "InvoiceDate")),
+        ("user,item,bought\n1,2,2024-01-13", ("user", "item", "bought")),
+        ("user,item,watch_time,barcode\n1,2,35,1700000000", ("user", "item", "row order")),
+        ("user,item,date,time\n1,2,2024-01-13,10:00", ("user", "item", "date, then time")),
+        ("a,b,4\na,c,4\n", ("column 1", "column 2", "row order")),
+        ("a,b,1\na,c,2\n", ("column 1", "column 2", "column 3")),
+        ("a,b,4.5,3\na,c,2.0,1\n", ("column 1", "column 2", "column 4")),
+        ("2024-01-13,a,b\n", ("column 2", "column 3", "column 1")),
+        ("1700000001,0439886341,5.0,1367193600\n", ("column 1", "column 2", "column 4")),
+        ('a,b,5.0,"1,367,193,600"\nc,d,5.0,"1,367,193,601"\n', ("column 1", "column 2", "column 4")),
+        ("ann,red wine\nbob,tea\ncat,big blue hat\n", ("column 1", "column 2", "row order")),
+        ("a b 2024-01-13 10:00:00\n", ("column 1", "column 2", "column 3, then column 4")),
+    ],
+)
+def test_columns_are_found(content, columns, load):
+    assert tuple(load(content).report.columns.values()) == columns
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (
+            "visitor,sku_ref,ts\n1,2,3",
+            {},
+            r"an item id.\n  columns: visitor, sku_ref, ts\n  name it with --item-col",
+        ),
+        ("who,what\n1,2", {}, "a user id"),
+        ("user,product_id,movie_id\n1,2,3", {}, "'product_id' and 'movie_id' could each be the item"),
+        ("user,item,start,end\n1,2,2024-01-13,2024-01-14", {}, "'start' and 'end' could each be the time"),
+        ("user,item,release_date\n1,2,1999-01-13", {}, "--time-col none"),
+        ("user,item,date,time\n1,2,2024-01-13,930", {}, "--time-col date,time"),
+        ("a,b,3\na,c,1\n", {}, "no column that is clearly the time"),
+        ("user,item\n1,2", {"time_col": "itme"}, "no column 'itme' for --time-col. Did you mean 'item'"),
+        ("user,item,item\n1,2,3", {"item_col": "item"}, "2 columns called"),
+        ("user,item\n1,2", {"user_col": "item", "item_col": "item"}, "both the user and the item"),
+        ("user,item\n1,2", {"min_rating": 3}, "--rating-col"),
+    ],
+)
+def test_doubt_is_named_not_guessed(content, options, message, load):
+    with pytest.raises(InputError, match=message):
+        load(content, **options)
+
+
+def test_with_no_time_column_the_columns_seen_are_listed(load):
+    assert "no time column among user, item, price" in load("user,item,price\n1,2,3").report.notes[0]
+
+
+def test_a_misspelt_choice_is_refused_with_the_nearest():
+    with pytest.raises(InputError, match="Did you mean 'parquet'"):
+        ReadOptions(format="parket")
+
+
+def test_ids_lose_a_float_ending_only_if_all_have_it(read):
+    assert read("user,item\n17850.0,1.0\n17850.0,1\n") == {"17850": ["1.0", "1"]}

@@ -1,0 +1,214 @@
+"""One small log, saved in every way, gives the same histories."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import zipfile
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+
+from sasrec_fast.data import ReadOptions, read_log
+from sasrec_fast.errors import InputError
+
+NAMES = ("user_id", "item_id", "rating", "timestamp")
+ROWS = [
+    ("u2", "7", 4.5, 978300762),
+    ("u1", "café", 3.0, 978300761),
+    ("u2", "007", 5.0, 978300760),
+    ("u1", "7", 1.0, 978300761),
+    ("u3", "tea", 2.0, 978300700),
+    ("u1", "007", 4.0, 978300759),
+]
+EXPECTED = {"u1": ["007", "café", "7"], "u2": ["007", "7"], "u3": ["tea"]}
+RECORDS = [dict(zip(NAMES, row, strict=True)) for row in ROWS]
+COLUMNS = {name: [record[name] for record in RECORDS] for name in NAMES}
+
+
+def text(delimiter=",", header=NAMES, rows=ROWS, cell="{}", end="\n"):
+    return "".join(delimiter.join(map(cell.format, row)) + end for row in [header, *rows] if row)
+
+
+def zipped(**members):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def parquet(columns):
+    buffer = io.BytesIO()
+    pyarrow.parquet.write_table(pa.table(columns), buffer, row_group_size=4)
+    return buffer.getvalue()
+
+
+def json_lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+SAVED = {
+    **{
+        f"{d!r}{', no header' * (not h)}": text(d, h)
+        for d in (",", "\t", ";", "::", " ", "|")
+        for h in (NAMES, None)
+    },
+    "RecBole": text("\t", ("user_id:token", "item_id:token", "rating:float", "TIMESTAMP:FLOAT")),
+    "aligned": text("  \t", cell="{:>12}"),
+    "CRLF": text(end="\r\n"),
+    "CR": text(end="\r"),
+    "no last line end": text()[:-1],
+    "blank rows": "\n" + text(end="\n\n  \n,,,\n"),
+    "title": "Sales, by day\nExported: 2024-01-01\n\n" + text(),
+    "comment and no header": "# made on Monday\n" + text(header=None),
+    "sep line": "sep=;\n" + text(";"),
+    "code fence": "```csv\n" + text() + "```\n",
+    "decimal commas": text(";", None).replace(".", ","),
+    "quoted": text(cell='"{}"'),
+    "spaced and quoted": text(", ", cell='"{}"'),
+    "padded": text(cell=" {} "),
+    "trailing delimiter": text(end=",\n"),
+    "capitals": text(header=("USER ID", "Item-Id", "Rating", "TimeStamp")),
+    "reversed": text(header=NAMES[::-1], rows=[row[::-1] for row in ROWS]),
+    "index column": text(header=("", *NAMES), rows=[(n, *row) for n, row in enumerate(ROWS)]),
+    "long cells": text(
+        header=(*NAMES, "note"), rows=[(*row, '"one, ""two""\nthree\n\nfour"') for row in ROWS]
+    ),
+    "inch marks": text(header=(*NAMES, "note"), rows=[(*row, '5" screen') for row in ROWS]),
+    "joined files": "\ufeff" + text(rows=ROWS[:2]) + "\ufeff" + text(rows=ROWS[2:]),
+    "decomposed accents": text().replace("é", "e\u0301"),
+    **{
+        name: text().encode(name)
+        for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "latin-1")
+    },
+    "gzip": gzip.compress(text().encode()),
+    "bzip2": bz2.compress(text().encode(), 1),
+    "xz": lzma.compress(text().encode()),
+    "zstd": pa.compress(text().encode(), "zstd", asbytes=True),
+    "zip": zipped(**{"a.csv": text(), "__MACOSX/._a.csv": "\0\5", "README": "Hello"}),
+    "zip of parts": zipped(**{"p10.csv": text(rows=ROWS[3:]), "p9.csv": text(rows=ROWS[:3])}),
+    "zip of a data set": zipped(**{"ml/ratings.csv": text(), "ml/movies.csv": "movieId,title\n7,Seven\n"}),
+    "Parquet": parquet(COLUMNS),
+    "zipped Parquet": zipped(**{"a.parquet": parquet(COLUMNS)}),
+    "JSON Lines": json_lines(RECORDS),
+    "JSON Lines with blanks": json_lines(RECORDS).replace("\n", "\n\n"),
+    "JSON list": json.dumps(RECORDS, indent=1),
+    "nested JSON": json_lines({"user": {"id": u}, "item": {"id": i}, "ts": t} for u, i, _, t in ROWS),
+    "JSON histories": json_lines({"user": user, "items": items} for user, items in EXPECTED.items()),
+    "Parquet histories": parquet({"user": list(EXPECTED), "items": list(EXPECTED.values())}),
+    "one user a line": "u1 007 café 7\nu2 007 7\nu3 tea\n",
+    "one user a line, with commas": "u1,007,café,7\nu2,007,7\nu3,tea\n",
+    "pairs": "".join(f"{user} {item}\n" for user, items in EXPECTED.items() for item in items),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_files(way, read, block_sizes):
+    assert read(SAVED[way]) == EXPECTED
+
+
+def test_folder_of_parts_in_several_formats(write, by_user):
+    write(text(rows=ROWS[:2]), "parts/part-2.csv")
+    write(text(header=None, rows=ROWS[2:3]), "parts/part-3.csv")
+    write("", "parts/part-4.csv")
+    write(parquet({name: COLUMNS[name][3:] for name in NAMES[::-1]}), "parts/part-10.parquet")
+    assert by_user(read_log(write("", "parts/_SUCCESS").parent)) == EXPECTED
+
+
+def test_one_file_of_an_archive(write, by_user):
+    archive = write(zipped(**{"d/a.csv": text(), "d/b.csv": "x,y\n1,2\n"}), "all.zip")
+    assert by_user(read_log(archive / "d/a.csv")) == EXPECTED
+    with pytest.raises(InputError, match="not parts of one log"):
+        read_log(archive)
+
+
+def test_a_folder_that_holds_a_split_is_not_merged(write):
+    write(text(), "split/test.csv")
+    with pytest.raises(InputError, match="--test-data"):
+        read_log(write(text(), "split/train.csv").parent)
+
+
+@pytest.mark.parametrize(
+    "table", [COLUMNS, RECORDS, ROWS, pa.table(COLUMNS)], ids=["dict", "dicts", "tuples", "Arrow"]
+)
+def test_tables(table, by_user, block_sizes):
+    assert by_user(read_log(table)) == EXPECTED
+
+
+def test_pandas(by_user):
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame(COLUMNS).assign(other=[1, "a", None, {}, [], 2.5])
+    dated = frame.assign(timestamp=pd.to_datetime(frame.timestamp, unit="s", utc=True))
+    for table in (frame, dated, frame.astype({"item_id": "category"}), frame.set_index("user_id")):
+        assert by_user(read_log(table)) == EXPECTED
+    floats = pd.DataFrame({"user": [17850.0, None, 17850.0], "item": [1, "b", "007"]})
+    assert by_user(read_log(floats)) == {"17850": ["1", "007"]}
+
+
+def test_polars(by_user):
+    pl = pytest.importorskip("polars")
+    frame = pl.DataFrame(COLUMNS)
+    for table in (frame, frame.lazy(), frame.cast({"item_id": pl.Categorical, "timestamp": pl.UInt32})):
+        assert by_user(read_log(table)) == EXPECTED
+
+
+def test_ids_that_floats_have_rounded_are_refused():
+    with pytest.raises(InputError, match="too large to be exact"):
+        read_log({"user": np.array([2**24 + 2, 5], np.float32), "item": [1, 2]})
+
+
+def test_a_late_latin_1_letter(read):
+    rows = "user,item\n" + "a,x\n" * 70_000 + "b,café\n"
+    assert read(rows.encode("latin-1"))["b"] == ["café"]
+
+
+def test_options_settle_what_cannot_be_guessed(read, write, by_user):
+    assert read(
+        "кто~что\nя~чай\n".encode("cp1251"), encoding="cp1251", delimiter="~", user_col="кто", item_col="2"
+    ) == {"я": ["чай"]}
+    assert read("1 5 6\n2 6 7\n", format="sequences") == {"1": ["5", "6"], "2": ["6", "7"]}
+    assert read("user,item\nb,c\n", header=False) == {"b": ["c"], "user": ["item"]}
+    assert by_user(read_log(write(text("\t")), ReadOptions(format="tsv"))) == EXPECTED
+
+
+REAL = {
+    "ml-1m.txt.gz": (999_611, 6_040, 3_416),
+    "games.txt.gz": (287_107, 31_013, 23_715),
+    "beauty-5core.txt.gz": (198_502, 22_363, 12_101),
+    "sports-5core.txt.gz": (296_337, 35_598, 18_357),
+    "raw/ratings.csv": (100_836, 610, 9_724),
+    "raw/ratings.dat": (50_440, 331, 3_077),
+    "raw/u.data": (20_000, 459, 1_410),
+    "raw/ml-100k.inter": (20_000, 459, 1_410),
+    "raw/amazon-ratings-no-header.csv": (5_000, 4_929, 299),
+    "raw/amazon-reviews.jsonl": (3_176, 406, 31),
+    "raw/diginetica-views.csv": (12_391, 2_986, 7_139),
+    "raw/online-retail.csv.gz": (541_909 - 135_080, 4_372, 3_684),
+}
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_real_logs_need_no_options(name, real_file):
+    log = read_log(real_file(f"data/{name}"))
+    assert (log.histories.events, len(log.users), len(log.items)) == REAL[name]
+    assert (log.times is not None) == name.startswith("raw/")
+
+
+@pytest.mark.parametrize(
+    ("name", "delimiter", "columns"),
+    [
+        ("ratings.csv", ",", "userId movieId timestamp"),
+        ("diginetica-views.csv", ";", "session_id item_id timeframe"),
+    ],
+)
+def test_real_histories_agree_with_pandas(name, delimiter, columns, real_file, by_user):
+    (user, item, time), path = columns.split(), real_file(f"data/raw/{name}")
+    frame = pytest.importorskip("pandas").read_csv(path, sep=delimiter, dtype={user: str, item: str})
+    assert (
+        by_user(read_log(path))
+        == frame.sort_values(time, kind="stable").groupby(user)[item].agg(list).to_dict()
+    )

@@ -1,0 +1,35 @@
+import pytest
+
+from sasrec_fast.data import read_items
+from sasrec_fast.errors import InputError
+
+TITLES, CATEGORIES = {"007": "Heat, The", "7": "Up"}, {"007": ("Crime", "Drama")}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'movieId,title,genres\n007,"Heat, The",Crime|Drama\n7,Up,(no genres listed)\n',
+        "007::Heat, The::Crime|Drama\n7::Up::\n",
+        "Category Name;Product Name;SKU\nCrime|Drama;Heat, The;007\n;Up;7\n",
+        "id\tname\tcategory\n007\tHeat, The\tCrime|Drama\n7\t\t\n7\tUp\t\n7\tLater\t\n",
+        '{"asin": "007", "title": "Heat, The", "categories": ["Crime", "Drama"]}\n{"asin": 7, "title": "Up"}\n',
+    ],
+)
+def test_titles_and_categories(content, write):
+    items = read_items(write(content))
+    assert (items.titles, items.categories) == (TITLES, CATEGORIES)
+
+
+def test_a_table_with_titles_alone():
+    assert read_items({"item": [1.0, 2.0], "title": ["None", None]}).titles == {"1": "None"}
+
+
+def test_a_file_with_nothing_to_show(write):
+    with pytest.raises(InputError, match="columns: item, price"):
+        read_items(write("item,price\n1,2\n"))
+
+
+@pytest.mark.parametrize(("name", "count"), [("ml-1m-items.csv", 3_416), ("raw/movies.csv", 9_742)])
+def test_real_files(name, count, real_file):
+    assert len(read_items(real_file(f"data/{name}")).titles) == count
