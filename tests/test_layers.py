@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     {"__init__", "__main__", "cli", "serve"},
     {"studies", "compat"},
-    {"recommender"},
+    {"recommender", "selfcheck"},
     {"training"},
     {"baselines", "evaluation"},
     {"learner", "settings", "windows", "attention"},

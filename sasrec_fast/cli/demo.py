@@ -1,5 +1,7 @@
 """sasrec-fast demo"""
 
+from typing import Any
+
 import click
 
 from .options import machine_options
@@ -8,7 +10,14 @@ from .terminal import json_option, note, print_json
 from .train import popularity_test
 
 _HISTORIES = (["laptop", "mouse", "printer"], ["tent", "sleeping-bag", "espresso-machine", "coffee-grinder"])
-_SETTINGS = {"dim": 32, "max_len": 20, "dropout": 0.1, "loss": "softmax", "batch_size": 64, "lr": 0.01}
+_SETTINGS: dict[str, Any] = {
+    "dim": 32,
+    "max_len": 20,
+    "dropout": 0.1,
+    "loss": "softmax",
+    "batch_size": 64,
+    "lr": 0.01,
+}
 
 
 @click.command()

@@ -24,7 +24,7 @@ class ProgressDisplay:
         console = Console(stderr=True)
         columns = (BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
         self.bar = Progress(*columns, console=console, redirect_stdout=False) if console.is_terminal else None
-        self.task = self.bar and self.bar.add_task("")
+        self.task = self.bar.add_task("") if self.bar else None
         self.last_epoch, self.last_line, self.validation = 0, time.monotonic(), ""
 
     def __enter__(self) -> "ProgressDisplay":

@@ -9,7 +9,7 @@ from ..settings import PROTOCOLS
 from .terminal import print_table
 
 if TYPE_CHECKING:
-    from ..recommendations import Recommendations
+    from ..recommender import Recommendations
 
 
 def print_metrics(named: Mapping[str, dict[str, Any]]) -> None:

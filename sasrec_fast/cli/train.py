@@ -38,14 +38,14 @@ def command(
 ) -> None:
     """Train a model on DATA, choose its epoch on validation events, and score it once on test events."""
     from ..recommender import Recommender
-    from ..storage import check_destination
+    from ..recommender.storage import check_destination
     from .progress import ProgressDisplay
 
     preset, overrides = overrides_from(flags)
     model = Recommender(preset, **overrides)
     check_destination(out)
     start_from = None if old is None else Recommender.load(old)
-    split = data_flags.split(data, catalogue=start_from and start_from.items, grow=True)
+    split = data_flags.split(data, catalogue=start_from.items if start_from else None, grow=True)
     log = split.log
     note(f"{log.histories.events:,} events, {len(log.users):,} users, {len(log.items):,} items")
     if start_from:

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .data import Histories
-from .data.histories import blocks_of, offsets_of
-from .learner import as_ragged
-from .ops.backend import Searcher
-from .packed import Ragged
+from ..data import Histories
+from ..data.histories import blocks_of, offsets_of
+from ..learner import as_ragged
+from ..ops.backend import Searcher
+from ..packed import Ragged
+from ..training.sasrec import SASRecLearner
 from .storage import Model
-from .training.sasrec import SASRecLearner
 
 _BLOCK_ENTRIES = 1 << 19  # input events and results
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from . import __version__
-from .data import Ids
-from .errors import InputError
-from .files import damaged, read_json, replacing_folder, write_json
-from .learner import Learner
-from .settings import MACHINE_SETTINGS
-from .tensor_files import read_tensors, write_tensors
-from .training.models import all_finite, check_device, make_learner, settings_from
+from .. import __version__
+from ..data import Ids
+from ..errors import InputError
+from ..files import damaged, read_json, replacing_folder, write_json
+from ..learner import Learner
+from ..settings import MACHINE_SETTINGS
+from ..tensor_files import read_tensors, write_tensors
+from ..training.models import all_finite, check_device, make_learner, settings_from
 
 FORMAT, VERSION = "sasrec-fast model", 1
 MANIFEST, WEIGHTS, ITEMS, USERS, METRICS = OWN_FILES = (

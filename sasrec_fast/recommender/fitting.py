@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from .data import Split
-from .errors import InputError
-from .learner import Learner, Processes
-from .settings import MACHINE_SETTINGS, NETWORK_SETTINGS, Settings
+from ..data import Split
+from ..errors import InputError
+from ..learner import Learner, Processes
+from ..settings import MACHINE_SETTINGS, NETWORK_SETTINGS, Settings
+from ..training import loop, presets
+from ..training.capacity import check_disk, check_memory
+from ..training.checkpoint import Checkpoint, fingerprint
+from ..training.events import Callback
+from ..training.models import make_learner, settings_from
+from ..training.outcome import DivergedError, Outcome
 from .storage import Model, is_model, load_model, save_model
-from .training import loop, presets
-from .training.capacity import check_disk, check_memory
-from .training.checkpoint import Checkpoint, fingerprint
-from .training.events import Callback
-from .training.models import make_learner, settings_from
-from .training.outcome import DivergedError, Outcome
 from .workspace import Workspace
 
 # A trained model is near a good optimum, which the rate that trained it from nothing would leave.
@@ -45,7 +45,7 @@ class Fitting:
 
     def run(self) -> None:
         self.writes = self.team is None or self.team.rank == 0
-        self.workspace = self.out and Workspace(self.out, self.resume, self.writes)
+        self.workspace = Workspace(self.out, self.resume, self.writes) if self.out else None
         stored = self.workspace and self.workspace.stored_settings()
         if self.resume and not stored and self._finished_already():
             return
@@ -84,14 +84,16 @@ class Fitting:
         elif settings.refit and not (settings.eval_every and len(split.validation) + len(split.test)):
             report, epochs = {}, []
         else:
-            first = self._stage(split, workspace and workspace.checkpoint, None)
+            first = self._stage(split, workspace.checkpoint if workspace else None, None)
             if not settings.refit:
                 return
             report, epochs, self.model = first.report, first.epochs, None
             del first
             if workspace:
                 workspace.keep_selection(report, epochs)
-        final = self._stage(split.refit(), workspace and workspace.refit_checkpoint, report.get("best_epoch"))
+        final = self._stage(
+            split.refit(), workspace.refit_checkpoint if workspace else None, report.get("best_epoch")
+        )
         refit = {key: final.report[key] for key in ("epochs", "loss", "train_seconds")}
         data = final.report["data"] | {"fingerprint": fingerprint(split)}
         final.report = (report or final.report) | {"refit": refit, "data": data}

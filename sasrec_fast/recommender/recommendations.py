@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .data import Ids
-from .errors import InputError
-from .files import replacing_file
+from ..data import Ids
+from ..errors import InputError
+from ..files import replacing_file
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")

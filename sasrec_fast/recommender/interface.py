@@ -10,23 +10,23 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from .attention import attention_maps
-from .data import Histories, Ids, Log, ReadOptions, Split, SplitOptions, read_items, read_log, read_split
-from .data.ids import id_text
-from .errors import InputError, check_choice
-from .evaluation import Evaluation, evaluate
+from ..attention import attention_maps
+from ..data import Histories, Ids, Log, ReadOptions, Split, SplitOptions, read_items, read_log, read_split
+from ..data.ids import id_text
+from ..errors import InputError, check_choice
+from ..evaluation import Evaluation, evaluate
+from ..learner import Learner, Processes
+from ..model import SASRec
+from ..packed import Packed
+from ..parameters import SASRecParameters
+from ..settings import NETWORK_SETTINGS, PROTOCOLS, Settings, checked
+from ..training.events import Callback
+from ..training.presets import PRESET_NAMES, check_overrides
+from ..training.sasrec import SASRecLearner
 from .fitting import Fitting
-from .learner import Learner, Processes
-from .model import SASRec
-from .packed import Packed
-from .parameters import SASRecParameters
 from .recommendations import Attention, Recommendation, Recommendations, UserLists
 from .search import Search
-from .settings import NETWORK_SETTINGS, PROTOCOLS, Settings, checked
 from .storage import Model, check_destination, load_model, save_model
-from .training.events import Callback
-from .training.presets import PRESET_NAMES, check_overrides
-from .training.sasrec import SASRecLearner
 from .vectors import export_vectors
 
 Items = Iterable[object]
@@ -98,7 +98,7 @@ class Recommender:
             old = start_from._model if isinstance(start_from, Recommender) else load_model(start_from)
         titles = {} if items is None else _titles(items)
         fitting = Fitting(
-            split=_split(data, options, old and old.items, grow=True),
+            split=_split(data, options, old.items if old else None, grow=True),
             preset=self._preset,
             overrides=self._overrides,
             old=old,

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from .data import Log
-from .data.histories import blocks_of
-from .files import replacing_file, write_json
+from ..data import Log
+from ..data.histories import blocks_of
+from ..files import replacing_file, write_json
 from .search import Search
 
 

@@ -6,10 +6,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from .files import damaged, is_fixed, read_json, replacing_file, write_json
+from ..files import damaged, is_fixed, read_json, replacing_file, write_json
+from ..training.checkpoint import Checkpoint
+from ..training.events import Epoch, Event, Started
 from .storage import INNER_WORK_FOLDER, METRICS
-from .training.checkpoint import Checkpoint
-from .training.events import Epoch, Event, Started
 
 _CHECKPOINT, _REFIT, _SELECTION = "checkpoint.safetensors", "refit.safetensors", "selection.json"
 

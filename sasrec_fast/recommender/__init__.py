@@ -1,0 +1,13 @@
+"""A model in the user's own ids: fitting it, storing it and recommending with it."""
+
+from .interface import Recommender, UnknownItemsWarning
+from .recommendations import Attention, Recommendation, Recommendations, UserLists
+
+__all__ = [
+    "Attention",
+    "Recommendation",
+    "Recommendations",
+    "Recommender",
+    "UnknownItemsWarning",
+    "UserLists",
+]
