@@ -24,6 +24,10 @@ class Backend(Layers):
         """Why this back end cannot run on such tensors, with the remedy; None if it can."""
         return None
 
+    def forgiving(self) -> "Backend":
+        """What `auto` uses: where this back end would raise on a later failure, that one falls back."""
+        return self
+
     def scoring_loss(
         self, hidden: Tensor, table: Tensor, batch: Batch, objective: Objective, cosine: bool
     ) -> Tensor:

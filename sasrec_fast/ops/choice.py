@@ -42,6 +42,9 @@ def _choice(name: str, device: torch.device, dtype: torch.dtype) -> str:
     if name == "auto" and dtype == torch.float64:
         return "torch"
     refusal = load(wanted).refusal(device, dtype)
+    if refusal is None and name == "auto":
+        _loaded[f"auto:{wanted}"] = load(wanted).forgiving()
+        return f"auto:{wanted}"
     if refusal is None:
         return wanted
     if name != "auto":
