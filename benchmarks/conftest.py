@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from .harness import datasets, machine, verdict
+from .harness import datasets, machine, tables, verdict
 from .harness.case import Case
 
 RESULTS = Path(__file__).parent / "results"
@@ -73,6 +73,11 @@ def dataset(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def device(request):
+    return request.param
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _peak(request, threads):
     """Measured before each file's cases. The best reading counts, which keeps every share on the low side."""
@@ -98,19 +103,21 @@ def pytest_terminal_summary(terminalreporter, config):
     rows = verdict.judged(config.stash[_ROWS], facts["peak_gflops"])
     modes = {mode: config.getoption(mode) for mode in ("full", "tiny")}
     path = Path(config.getoption("results"))
-    path.write_text(json.dumps({"format": FORMAT, "machine": facts, **modes, "rows": rows}, indent=1) + "\n")
+    topics = [file.stem.removeprefix("test_") for file in sorted(RESULTS.parent.glob("test_*.py"))]
+    result = {
+        "format": FORMAT,
+        "machine": facts,
+        **modes,
+        "rows": rows,
+        **tables.for_docs(rows, facts, topics),
+    }
+    path.write_text(json.dumps(result, indent=1) + "\n")
 
-    terminalreporter.section("verdict")
-    table = [verdict.COLUMNS, *map(verdict.cells, rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for line in table:
-        terminalreporter.line("  ".join(map(str.ljust, line, widths)).rstrip(), red="MISSED" in line[-1])
-    met = [target["met"] for row in rows for target in row["targets"] if target["met"] is not None]
-    terminalreporter.line(f"\n{verdict.hardware(facts)}")
-    terminalreporter.line(
-        "Ranges span the quartiles. (from 5%) marks a time scaled up from that share of the work."
-    )
-    outcome = (
-        "Tiny data: the figures mean nothing" if modes["tiny"] else f"{sum(met)} of {len(met)} targets met"
-    )
-    terminalreporter.line(f"{outcome}. Written to {path}")
+    judged = {(row["what"], row["data"]) for row in rows if row["targets"]}
+    for title, wanted in (("figures without a target", False), ("verdict", True)):
+        if shown := [row for row in rows if ((row["what"], row["data"]) in judged) == wanted]:
+            terminalreporter.section(title)
+            for line in verdict.aligned(shown):
+                terminalreporter.line(line, red="MISSED" in line)
+    outcome = "Tiny data: the figures mean nothing" if modes["tiny"] else tables.tally(rows)
+    terminalreporter.line(f"\n{verdict.hardware(facts)}\n{verdict.LEGEND}\n{outcome}. Written to {path}")

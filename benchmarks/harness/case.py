@@ -15,11 +15,12 @@ class Case:
         self.benchmark, self.rows, self.topic, self.tiny = benchmark, rows, topic, tiny
         self.timed = False
 
-    def time(self, what, function, *, rounds=5, warmup=0, scale=1.0, setup=None, **facts):
+    def time(self, what, function, *, rounds=5, warmup=0, scale=1.0, plus=0.0, setup=None, **facts):
         """Times `function()`, and gives the median in seconds. `facts` are as for `record`.
 
         `setup()` runs before each round, untimed. Times are multiplied by `scale`: 20 if a call does a
-        twentieth of `what`, which the table then says; 1 / 20 if it does `what` twenty times.
+        twentieth of `what`, which the table then says; 1 / 20 if it does `what` twenty times. `plus`
+        seconds are then added.
         """
         samples = []
 
@@ -28,7 +29,7 @@ class Case:
             function()
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
-            samples.append((time.perf_counter() - start) * scale)
+            samples.append((time.perf_counter() - start) * scale + plus)
 
         def prepare():
             if setup is not None:

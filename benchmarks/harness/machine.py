@@ -10,6 +10,8 @@ import torch
 
 from sasrec_fast.ops.choice import load
 
+BYTES_PER_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+
 # A child's peak starts from its parent's size, so a small process stands between pytest and the command.
 _LAUNCHER = """
 import resource, subprocess, sys
@@ -44,7 +46,7 @@ def run_python(*arguments, env=None):
     done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=Path(__file__).parents[2])
     assert done.returncode == 0, done.stderr[-4000:]
     output, _, peak = done.stdout.rstrip().rpartition("\n")
-    return output, int(peak) * (1 if sys.platform == "darwin" else 1024) / 1e9
+    return output, int(peak) * BYTES_PER_RSS_UNIT / 1e9
 
 
 def _processor():

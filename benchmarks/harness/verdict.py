@@ -3,6 +3,7 @@
 from .case import OURS
 
 COLUMNS = ("case", "data", "who", "median", "we are faster by", "GFLOP/s (of peak)", "target")
+LEGEND = "Ranges span the quartiles. (from 5%) marks a time scaled up from that share of the work."
 
 
 def judged(rows, peak):
@@ -39,6 +40,12 @@ def cells(row):
     words = {True: "met", False: "MISSED", None: "not compared"}
     targets = "; ".join(f"{target['goal']}: {words[target['met']]}" for target in row["targets"])
     return [row["what"], row["data"], row["who"], median, speedup, rate, targets]
+
+
+def aligned(rows):
+    table = [COLUMNS, *map(cells, rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
 
 
 def hardware(machine):

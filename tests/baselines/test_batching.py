@@ -1,15 +1,12 @@
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from sasrec_fast.baselines.batching import cheap_dropout, left_padded, unseen_items
 from sasrec_fast.packed import Ragged
 
-quick = settings(max_examples=40, deadline=None, derandomize=True)
 
-
-@quick
 @given(st.lists(st.lists(st.integers(1, 9), max_size=6), min_size=1, max_size=4), st.integers(1, 7))
 def test_left_padded_keeps_the_newest_items(rows, width):
     assert left_padded(Ragged.from_lists(rows), width).tolist() == [
@@ -17,7 +14,6 @@ def test_left_padded_keeps_the_newest_items(rows, width):
     ]
 
 
-@quick
 @given(st.lists(st.sets(st.integers(1, 6)), min_size=1, max_size=4), st.booleans())
 def test_unseen_items_are_exactly_the_unseen_ones(histories, many_rows):
     torch.manual_seed(0)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from sasrec_fast import Recommender
 from sasrec_fast.baselines import LEARNERS
 from sasrec_fast.data import Histories, Shape, generate, leave_one_out
 from sasrec_fast.errors import InputError
@@ -120,3 +121,17 @@ def test_bad_settings_are_refused(model, change, message):
 def test_a_setting_that_does_nothing_is_named():
     with pytest.warns(UserWarning, match="caser ignores heads"):
         learner_for("caser", heads=2)
+
+
+@pytest.mark.parametrize("model", LEARNERS)
+def test_saved_and_loaded_it_recommends_the_same_and_trains_on(model, tmp_path):
+    fitted = Recommender("paper-dense", **SMALL[model] | {"model": model, "epochs": 1}).fit(
+        SPLIT, out=tmp_path / "m"
+    )
+    loaded, history = Recommender.load(tmp_path / "m"), ["i3", "i7"]
+    assert loaded.recommend(history).to_dict() == fitted.recommend(history).to_dict()
+    assert loaded.evaluate(SPLIT.log).to_dict() == fitted.evaluate(SPLIT.log).to_dict()
+    if model == "caser":  # its rows for users tie it to one log
+        return
+    larger = generate(Shape(users=320, items=130, events=4800, longest=30))
+    assert len(Recommender().fit(larger, start_from=loaded).recommend(["i130"])) == 10

@@ -1,0 +1,51 @@
+"""The benchmark suite's logic. Nothing here depends on how long anything takes."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def harness(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks.harness import case, tables, verdict
+
+    return case, verdict, tables
+
+
+def test_ratios_shares_and_targets(harness):
+    case, verdict, tables = harness
+    rows = []
+    recorder = case.Case(None, rows, "training", tiny=False)
+    recorder.record("epoch", [16, 20, 24], data="log", who="rival", speedup_at_least=17, timed_share=0.05)
+    recorder.record("epoch", [1, 2, 3], data="log", flops=400e9, peak_share_at_least=0.5, at_most=1.9)
+    recorder.record("epoch", [5], data="other log", who="rival", speedup_at_least=2)
+    recorder.report("memory", 0.5, "GB", at_most=0.7)
+    judged = verdict.judged(rows, peak=400)
+    assert [verdict.cells(row)[2:] for row in judged] == [
+        ["sasrec-fast", "2 s", "", "200 (50%)", "at most 1.9 s: MISSED; 50% of peak: met"],
+        ["rival", "20 s (from 5%)", "10x (7.2 to 14.7)", "", "17x: MISSED"],
+        ["rival", "5 s", "", "", "2x: not compared"],
+        ["sasrec-fast", "0.5 GB", "", "", "at most 0.7 GB: met"],
+    ]
+    machine = {"processor": "P", "threads": 2, "cores": 4, "torch": "2"}
+    docs = tables.for_docs(judged, machine, ["training", "weak_spots"])
+    assert docs["tables"]["headline"]["rows"] == [["sasrec-fast", "2 s", ""], ["rival", "20 s (10x)", "5 s"]]
+    assert docs["texts"]["targets"] == "2 of 4 targets met."
+
+
+def test_every_case_runs_on_tiny_data(tmp_path):
+    options = ["--benchmark-only", "--benchmark-quiet", "--tiny", "-q", f"--results={tmp_path / 'tiny.json'}"]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "benchmarks", *options], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
+    result = json.loads((tmp_path / "tiny.json").read_text())
+    assert {"training", "losses", "shapes", "ranking", "kernels", "memory"} <= set(result["tables"])
+    assert len(result["tables"]["headline"]["rows"]) == 6
+    assert "the figures mean nothing" in done.stdout
