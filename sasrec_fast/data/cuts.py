@@ -89,7 +89,7 @@ def show_time(log: Log, time: int) -> str:
 
 
 def joined(train: Log, validation: Log | None, test: Log | None) -> tuple[Log, np.ndarray, np.ndarray]:
-    """One log in which each user's events follow file after file, and where the second and third files start."""
+    """One log of each user's events, file after file, and where the second and third files start."""
     logs = {stage: log for stage, log in enumerate((train, validation, test)) if log is not None}
     users, items = train.users, train.items
     for log in list(logs.values())[1:]:
@@ -114,7 +114,7 @@ def joined(train: Log, validation: Log | None, test: Log | None) -> tuple[Log, n
 
 
 def _refuse_copies(events: np.ndarray, starts: np.ndarray, lengths: np.ndarray, held: Log) -> None:
-    """Some tools write whole histories into the held-out files. Read as new events, they would count twice."""
+    """Some tools write whole histories into the held-out files, whose events would then count twice."""
     both = (lengths[:, 0] >= 2) & (lengths[:, 1] > 0)
     if both.any() and (lengths[both, 1] >= lengths[both, 0]).all():
         trained, again = (gather_runs(events, starts[both, side], lengths[both, 0])[0] for side in (0, 1))

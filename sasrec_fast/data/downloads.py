@@ -63,8 +63,8 @@ def fetch(download: Download) -> Path:
             content = response.read(2 * download.size)
         if _md5(content) != download.md5:
             raise InputError(
-                f"{download.url} gave {len(content):,} bytes with MD5 {_md5(content)}, not {download.size:,} with "
-                f"{download.md5}. Nothing was kept. Try again, or give a file of your own"
+                f"{download.url} gave {len(content):,} bytes with MD5 {_md5(content)}, "
+                f"not {download.size:,} with {download.md5}. Nothing was kept: try again"
             )
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:

@@ -57,7 +57,7 @@ def generate(shape: Shape, seed: int = 0) -> Log:
         shape.users * shape.shortest <= shape.events <= shape.users * longest
     ):
         raise InputError(
-            f"{shape.users:,} users with {shape.shortest} to {longest:,} events each cannot have {shape.events:,}"
+            f"{shape.users:,} users of {shape.shortest} to {longest:,} events cannot have {shape.events:,}"
         )
     random = np.random.default_rng(seed)
     offsets = offsets_of(_lengths(shape, longest, random))

@@ -63,7 +63,7 @@ class Report:
 class Log:
     """History `u` belongs to `users.texts([u])[0]`, and its values are rows of `items`.
 
-    Users and items are numbered by their ids (shorter first, then by bytes), never by their places in the file.
+    Users and items are numbered by their ids (shorter first, then by bytes), never by the order of rows.
     """
 
     histories: Histories

@@ -1,7 +1,7 @@
 """A log in one file that is mapped into memory instead of parsed, and that processes share.
 
-The layout: MAGIC, the length of a JSON header in 8 bytes, the header, then the arrays that it lists, little-endian
-and each starting on a multiple of 64 bytes.
+The layout: MAGIC, the length of a JSON header in 8 bytes, the header, then the arrays that it lists,
+little-endian and each starting on a multiple of 64 bytes.
 """
 
 import json

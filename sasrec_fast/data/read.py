@@ -21,12 +21,12 @@ _LATER_FILTERS = ("drop_repeats", "min_user_events", "min_item_events", "min_cou
 
 
 def read_log(source: Any, options: ReadOptions | None = None) -> Log:
-    """Reads a file, folder, archive, prepared log, "ml-1m" or "ml-100k", or a pandas, Polars or Arrow table."""
+    """Reads a file, folder, archive, prepared log, "ml-1m" or "ml-100k", or a table."""
     return _read(source, options or ReadOptions(), IN_MEMORY)
 
 
 def prepare(source: Any, out: str | Path, options: ReadOptions | None = None) -> Log:
-    """Stores a log for mapping into memory. Events pass through scratch files beside `out`; ids stay in memory."""
+    """Stores a log to be mapped. Events pass through scratch files beside `out`; ids stay in memory."""
     out = Path(out)
     check_destination(out)
     try:

@@ -13,7 +13,7 @@ from .log import Log
 
 @dataclass(frozen=True, eq=False)
 class HeldOut:
-    """N cases, each a target and the same user's events before it. Nothing is copied until `inputs` is read."""
+    """N cases, each a target and the same user's events before it. Only reading `inputs` copies them."""
 
     source: Histories
     users: np.ndarray  # [N] int64: indices of `source`, of Split.train and of Log.users

@@ -65,3 +65,7 @@ def test_a_misspelt_choice_is_refused_with_the_nearest():
 
 def test_ids_lose_a_float_ending_only_if_all_have_it(read):
     assert read("user,item\n17850.0,1.0\n17850.0,1\n") == {"17850": ["1.0", "1"]}
+
+
+def test_ids_that_a_spreadsheet_rounded_are_pointed_out(load):
+    assert "4.00638E+12 looks rounded" in load("user,item\nu,4.00638E+12\n").report.notes[0]

@@ -64,7 +64,7 @@ def test_an_impossible_shape_is_refused():
 
 
 def test_generating_needs_neither_pyarrow_nor_torch():
-    code = "import sys, sasrec_fast.data as d; d.shop_log(9); d.generated_like('games', .01); print(*sys.modules)"
+    code = "import sys, sasrec_fast.data as d; d.generated_like('games', .01); print(*sys.modules)"
     assert not {"pyarrow", "torch"} & set(
         subprocess.check_output([sys.executable, "-c", code], text=True).split()
     )

@@ -13,7 +13,8 @@ TITLES, CATEGORIES = {"007": "Heat, The", "7": "Up"}, {"007": ("Crime", "Drama")
         "007::Heat, The::Crime|Drama\n7::Up::\n",
         "Category Name;Product Name;SKU\nCrime|Drama;Heat, The;007\n;Up;7\n",
         "id\tname\tcategory\n007\tHeat, The\tCrime|Drama\n7\t\t\n7\tUp\t\n7\tLater\t\n",
-        '{"asin": "007", "title": "Heat, The", "categories": ["Crime", "Drama"]}\n{"asin": 7, "title": "Up"}\n',
+        '{"asin": "007", "title": "Heat, The", "categories": ["Crime", "Drama"]}\n'
+        '{"asin": 7, "title": "Up"}\n',
     ],
 )
 def test_titles_and_categories(content, write):

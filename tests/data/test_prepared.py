@@ -50,7 +50,8 @@ def test_filters_and_other_catalogues_do_not_use_the_stored_training_events(stor
 
 def test_format_1_stays_readable(write, by_user):
     header = (
-        b'{"version": 1, "fingerprint": "ff90199575b1bbc3c456238b4900d968", "sizes": {"offsets": 2, "items": 3, "train_items": 1, "times": 0, '
+        b'{"version": 1, "fingerprint": "ff90199575b1bbc3c456238b4900d968", '
+        b'"sizes": {"offsets": 2, "items": 3, "train_items": 1, "times": 0, '
         b'"user_offsets": 2, "user_utf8": 1, "item_offsets": 3, "item_utf8": 2}, '
         b'"report": {"source": "a.csv", "dropped": [], "steps": [], "notes": []}}'
     )

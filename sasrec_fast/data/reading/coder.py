@@ -57,12 +57,13 @@ class Coder:
         if accented.any():  # macOS writes an accent as a character of its own
             composed = [unicodedata.normalize("NFC", text) for text in texts.filter(accented).to_pylist()]
             texts = pc.replace_with_mask(texts, pa.array(accented), pa.array(composed, texts.type))
+        rounded = texts.filter(pc.match_substring_regex(texts, r"^\d[.,]\d+E\+\d\d$"))
+        if len(rounded):
+            ledger.note(f"the {self.name} {rounded[0]} looks rounded by a spreadsheet: ids may have merged")
         floats = texts.filter(pc.ends_with(texts, ".0"))
         whole = pc.utf8_slice_codeunits(floats, 0, -2)
         if len(floats) == len(texts) and flags(pc.ascii_is_decimal(whole)).all():
-            ledger.note(
-                f"every {self.name} ends in .0, as whole numbers saved as floats do: {floats[0]} is read as {whole[0]}"
-            )
+            ledger.note(f"every {self.name} was saved as a float: {floats[0]} is read as {whole[0]}")
             return whole
         if len(floats) and len(twins := whole.filter(pc.is_in(whole, texts))):
             ledger.note(

@@ -242,15 +242,7 @@ def _times(source: Source, free: list[int], ledger: Ledger) -> tuple[int, ...]:
         found = [index for index in others if _is_time(names[index], source.sample[index])]
         main = _only(source, found, "time") if found else None
     if main is None:
-        main = usual_column(source, [_WITHIN_DAY], others, "time")
-        hinted = [i for i in free if re.search("timestamp|^time|date$", names[i]) or i in clocks]
-        hinted += [i for i in others if _mostly(source.sample[i], is_moment) and i not in hinted]
-        if main is None and hinted:
-            problem = f"has no clear time column, though {source.names[hinted[0]]!r} may be one."
-            raise _refusal(source, problem, "time", ", or take the order of rows with --time-col none")
-        if main is None and free:
-            ledger.note(f"no time column among {', '.join(source.names)}: the order of rows is taken as time")
-        return () if main is None else (main,)
+        return _times_without_dates(source, clocks, others, ledger)
     if any(
         re.search(r"\d:\d\d", value) and "00:00:00" not in value for value in _present(source.sample[main])
     ):
@@ -267,6 +259,27 @@ def _times(source: Source, free: list[int], ledger: Ledger) -> tuple[int, ...]:
     finer = clocks or [index for index in others if names[index] in _WITHIN_DAY]
     is_day = not _mostly(source.sample[main], dates.number) or names[main] in USUAL_NAMES["time"][3]
     return (main, finer[0]) if is_day and len(finer) == 1 else (main,)
+
+
+def _times_without_dates(
+    source: Source, clocks: list[int], others: list[int], ledger: Ledger
+) -> tuple[int, ...]:
+    """A position, a time of day, or the order of rows, unless some other column may be the time."""
+    position = usual_column(source, [_WITHIN_DAY], others, "time")
+    if position is not None:
+        return (position,)
+    for index in others:
+        name = simplified(source.names[index])
+        dated = _mostly(source.sample[index], is_moment) and not re.search(
+            "id$|code$|number$|isbn|phone", name
+        )
+        if dated or re.search("timestamp|date$", name):
+            problem = f"has no clear time column, though {source.names[index]!r} may be one."
+            raise _refusal(source, problem, "time", ", or take the order of rows with --time-col none")
+    clock = usual_column(source, USUAL_NAMES["time"], clocks, "time")
+    if clock is None and (clocks or others):
+        ledger.note(f"no time column among {', '.join(source.names)}: the order of rows is taken as time")
+    return () if clock is None else (clock,)
 
 
 def _is_rating(text: str) -> bool:
@@ -287,9 +300,8 @@ def _by_position(
     if times is None and len(free) > needed:
         found = [index for index in free if _mostly(source.sample[index], is_moment)]
         written = [index for index in found if not _mostly(source.sample[index], dates.number)]
-        found = written or [
-            index for index in found if index not in free[:needed]
-        ]  # long ids look like times
+        # Long ids look like times too, so the first columns are taken for one only if they hold dates.
+        found = written or [index for index in found if index not in free[:needed]]
         if found:
             times = (_only(source, found, "time"),)
             if times[0] + 1 in free and _mostly(source.sample[times[0] + 1], dates.is_clock):
@@ -299,13 +311,17 @@ def _by_position(
         raise _refusal(source, "has too few columns for a user and an item.", "item")
     user = free.pop(0) if user is None else user
     item = free.pop(0) if item is None else item
-    if rating is None and free and all(map(_is_rating, _present(source.sample[free[0]], 1000))):
-        if times is not None or len(free) > 1 or not _could_be_order(source, user, free[0]):
-            rating = free.pop(0)
+    small = free and all(map(_is_rating, _present(source.sample[free[0]], 1000)))
+    if (
+        rating is None
+        and small
+        and (times is not None or len(free) > 1 or not _could_be_order(source, user, free[0]))
+    ):
+        rating = free.pop(0)
     if times is None and free:
         numeric = len(free) == 1 and _mostly(source.sample[free[0]], dates.number)
         if not numeric or not (rating is not None or _counts_up(source, user, free[0])):
-            more = ", take the order of rows with --time-col none, or read one user a line with --format sequences"
+            more = ", or give --time-col none for row order, or --format sequences for one user a line"
             raise _refusal(source, "has no header, and no column that is clearly the time.", "time", more)
         times = (free[0],)
     return user, item, times or (), rating
@@ -320,11 +336,11 @@ def _could_be_order(source: Source, user: int, column: int) -> bool:
 
 
 def _counts_up(source: Source, user: int, column: int) -> bool:
-    """Whether the column rises along each user's rows, so that it and the order of rows agree."""
+    """Whether the column never falls along each user's rows, so that it and the order of rows agree."""
     last: dict[str, tuple[int, int]] = {}
     for owner, text in zip(source.sample[user], source.sample[column], strict=True):
         value = dates.number(text)
-        if value is None or (owner in last and value <= last[owner]):
+        if value is None or (owner in last and value < last[owner]):
             return False
         last[owner] = value
     return len(last) < len(source.sample[user])

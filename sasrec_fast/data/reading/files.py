@@ -45,8 +45,13 @@ _NOT_DATA = re.compile(r"(^|/)([._]|readme|licen[cs]e)|\.(crc|md|md5|sha256|pdf)
 # In a data set's own folder or archive, the log lies beside tables of items and users.
 _THE_LOG = re.compile(r"(^|/)((ratings?|events|interactions)\.[a-z.]+|u\.data|[^/]*\.inter)$", re.IGNORECASE)
 
-# Windows-1252 is Latin-1 with more letters. The five bytes that it lacks keep their Latin-1 meaning.
-codecs.register_error("sasrec-latin-1", lambda e: (chr(e.object[e.start]), e.start + 1))  # type: ignore[attr-defined]
+
+def _as_latin_1(error: Any) -> tuple[str, int]:
+    """Windows-1252 is Latin-1 with more letters. The five bytes that it lacks keep their Latin-1 meaning."""
+    return chr(error.object[error.start]), error.start + 1
+
+
+codecs.register_error("sasrec-latin-1", _as_latin_1)
 
 
 @dataclass(frozen=True)
@@ -220,7 +225,7 @@ class Text:
                 decoder.decode(b"", final=True)
             except UnicodeError as error:
                 raise InputError(
-                    f"{self.part.name} is cut off, or is not {self.encoding} text. Name its encoding with --encoding"
+                    f"{self.part.name} is cut off, or is not {self.encoding} text. Give --encoding"
                 ) from error
         yield b""
 
@@ -232,7 +237,7 @@ class Text:
                 raise Reread(not_utf8=self.part.name) from None
             line += block.count(b"\n", 0, error.start)
             raise InputError(
-                f"{self.part.name}, line {line}: not valid UTF-8. Mend it, or name the encoding with --encoding"
+                f"{self.part.name}, line {line}: not valid UTF-8. Mend it, or give --encoding"
             ) from None
 
 

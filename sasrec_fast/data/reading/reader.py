@@ -14,9 +14,9 @@ from ..log import Log, Report
 from ..options import ReadOptions
 from ..storage import Storage
 from .columns import find_roles, named_column, simplified
-from .delimited import open_delimited
 from .events import Events
 from .files import Part, Text, find_encoding, find_parts
+from .layout import open_delimited
 from .source import Ledger, Reread, Source
 from .tables import open_json, open_parquet, open_table
 
@@ -44,7 +44,7 @@ def read_events(data: Any, options: ReadOptions, storage: Storage) -> Log:
 
 
 def with_sources(data: Any, options: ReadOptions, consume: Consumer[Result]) -> Result:
-    """Calls `consume` on the parts of `data`, and again from the start if a late row changes their reading."""
+    """Calls `consume` on the parts of `data`, and anew if a late row changes how to read them."""
     with ExitStack() as stack:
         found = Ledger()
         try:

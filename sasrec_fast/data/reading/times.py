@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -78,8 +79,8 @@ class TimeColumn:
         if doubt and not dotted:  # 01.02.2024 is only ever written day first
             choices = " or ".join(f"--date-order {order}" for order in self.orders)
             raise InputError(
-                f"{source}: the date {doubt!r} in the column {self.name!r} is ambiguous, and no other date shows "
-                f"which part is the day and which the month.\n  say which with {choices}"
+                f"{source}: the date {doubt!r} in the column {self.name!r} is ambiguous, and no other "
+                f"date shows which part is the day and which the month.\n  say which with {choices}"
             )
         if self.doubts or len(self.orders) == 1:
             self.ledger.note(f"dates are read as {_spelt(self.orders[0])}")
@@ -146,7 +147,7 @@ class TimeColumn:
             return None
 
     def _mixed(self, text: pa.Array) -> Times:
-        """Dates and clocks are parsed apart: each has few distinct values, however many they make together."""
+        """Dates and clocks are parsed apart, since each has few distinct values."""
         times = Times.of(UNREADABLE, np.zeros(len(text), np.int64))
         parts = pc.extract_regex(text, dates.AROUND_CLOCK)
         timed = flags(parts.is_valid())
@@ -197,6 +198,7 @@ def _spelt(order: str) -> str:
     return ", ".join({"d": "day", "m": "month", "y": "year"}[letter] for letter in order)
 
 
+@lru_cache(1 << 18)
 def _clock(text: str) -> tuple[int, int, int]:
     seconds = dates.clock_seconds(text)
     return (UNREADABLE, 0, 0) if seconds is None else (CLOCK, seconds, 0)

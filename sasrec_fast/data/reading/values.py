@@ -58,8 +58,8 @@ def _float_text(values: np.ndarray, name: str) -> pa.Array:
     present = np.isfinite(values)
     if (np.abs(values[present]) > 2.0 ** (np.finfo(values.dtype).nmant + 1)).any():
         raise InputError(
-            f"the column {name!r} holds {values.dtype} numbers too large to be exact, so ids may have merged. "
-            "Load it as text or as integers"
+            f"the column {name!r} holds {values.dtype} numbers too large to be exact, so ids may have "
+            "merged. Load it as text or as integers"
         )
     whole = np.where(present, values, 0).astype(np.int64)
     text = pa.array(whole, mask=~present).cast(pa.string())
