@@ -47,7 +47,7 @@ def test_a_bad_file_is_named(data, text, message):
         data_partition("log")
 
 
-@settings(max_examples=30, deadline=None, derandomize=True)
+@settings(max_examples=30)
 @given(st.lists(st.lists(st.integers(1, 6), max_size=9), max_size=5), st.integers(1, 6), st.integers(1, 9))
 def test_batches_hold_each_users_last_steps(histories, maxlen, batch_size):
     train = dict(enumerate([*histories, [1, 2, 3, 4, 5, 6]], 1))

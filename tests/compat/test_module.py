@@ -74,7 +74,7 @@ def with_gradients(model, call):
     return outputs, *torch.autograd.grad(outputs, list(model.parameters()), slopes)
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=40)
 @given(st.sampled_from(FORMS), st.integers(1, MAXLEN), st.integers(0, 2), st.booleans(), st.integers(0, 999))
 def test_any_batch_gets_the_padded_answer(form, width, blocks, targets_on_pads, seed):
     """Narrow batches, empty rows, zeros in the middle of a row, and row 0's gradient."""

@@ -1,0 +1,108 @@
+"""A model as an ONNX graph of standard ops, traced from `ReferenceSASRec`."""
+
+import logging
+import os
+import warnings
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..errors import InputError, require
+from ..files import replacing_file, write_json
+from ..parameters import SASRecParameters
+from ..recommender import Recommender
+from ..reference import ReferenceSASRec
+
+FORMAT, VERSION = "sasrec-fast onnx", 1
+_OPSET = 18
+# A protocol buffer holds 2 GiB, and the graph needs a little of that.
+_LARGEST_BYTES = 2_100_000_000
+
+
+class _Scorer(nn.Module):
+    """`Recommender.recommend` up to the top-k, for left-padded histories [B, n] of any length."""
+
+    popularity: Tensor
+
+    def __init__(self, network: ReferenceSASRec, popularity: Tensor, exclude_seen: bool) -> None:
+        super().__init__()
+        self.network, self.exclude_seen = network, exclude_seen
+        self.register_buffer("popularity", popularity)
+
+    def forward(self, histories: Tensor) -> Tensor:
+        # Always max_len wide: where padding is attended, the number of pads is part of the answer.
+        width = self.network.config.max_len
+        window = F.pad(histories, (width, 0))[:, -width:]
+        scores = self.network.user_vectors(window) @ self.network.item_vectors().T
+        scores = torch.where(window[:, -1:] != 0, scores, self.popularity)
+        hidden = F.pad(histories, (1, 0)) if self.exclude_seen else torch.zeros_like(window[:, :1])
+        return scores.scatter(1, hidden, -torch.inf)
+
+
+def export_onnx(
+    model: Recommender, path: str | os.PathLike[str], *, exclude_seen: bool | None = None
+) -> Path:
+    """Writes the graph, and beside it the id list, whose path is returned.
+
+    The graph takes `histories`, int64 [batch, length], and gives `scores`, [batch, items + 1]. An item's
+    number in both is its index in the id list; 0 is padding, and is null there.
+    """
+    for library in ("onnx", "onnxscript"):
+        require(library, "onnx")
+    path = Path(path)
+    if exclude_seen is None:
+        exclude_seen = model.settings.exclude_seen
+    scorer = _scorer(model, exclude_seen)
+    with (
+        replacing_file(path) as graph_draft,
+        replacing_file(ids_path := path.with_suffix(".ids.json")) as ids_draft,
+    ):
+        program = _traced(scorer)
+        notes = {"format": FORMAT, "version": str(VERSION), "exclude_seen": str(exclude_seen).lower()}
+        program.model.metadata_props.update(notes)
+        for node in program.model.graph.all_nodes():
+            node.metadata_props.clear()  # stack traces, with the paths of this machine
+        graph_draft.write_bytes(program.model_proto.SerializeToString())
+        write_json(ids_draft, [None, *model.items])
+    return ids_path
+
+
+def _scorer(model: Recommender, exclude_seen: bool) -> _Scorer:
+    source = model.network
+    if not isinstance(source, SASRecParameters):
+        raise InputError(f"only a SASRec exports to ONNX, not a {model.settings.model}: use --vectors")
+    state = {name: tensor.detach().cpu().float() for name, tensor in source.state_dict().items()}
+    if (size := sum(tensor.nbytes for tensor in state.values())) > _LARGEST_BYTES:
+        raise InputError(f"the model is {size / 1e9:.1f} GB, and an ONNX file holds 2.1 GB: use --vectors")
+    with torch.random.fork_rng(devices=[]):
+        network = ReferenceSASRec(source.config)
+    network.load_state_dict(state, assign=True)
+    popular = model.recommend([], len(model.items), warn=False)
+    popularity = torch.full((len(model.items) + 1,), -torch.inf)
+    popularity[model.items.rows(popular.items)] = torch.tensor([share for _, share in popular])
+    return _Scorer(network, popularity, exclude_seen).eval()
+
+
+def _traced(scorer: _Scorer) -> "torch.onnx.ONNXProgram":
+    # The exporter talks of libraries that we do not use, and of its own deprecated calls.
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                scorer,
+                (torch.ones(2, 3, dtype=torch.int64),),
+                input_names=["histories"],
+                output_names=["scores"],
+                dynamic_shapes=({0: "batch", 1: "length"},),
+                opset_version=_OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    finally:
+        logger.setLevel(level)
+    assert program is not None
+    return program
