@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from sasrec_fast.baselines.batching import rows_of
 from sasrec_fast.ops import causal_attention, ffn, sampled_scores
 from sasrec_fast.packed import spread
 
@@ -55,7 +56,7 @@ def scores_case(lengths, config, random):
     return {
         "inputs": [random(tokens, config.dim), random(config.items + 1, config.dim)],
         "ours": lambda hidden, table: sampled_scores(hidden, table, ids),
-        "stock": lambda hidden, table: (F.embedding(ids, table) * hidden[:, None]).sum(2),
+        "stock": lambda hidden, table: (rows_of(table, ids) @ hidden[..., None])[..., 0],
         "flops": 2 * ids.numel() * config.dim,
     }
 

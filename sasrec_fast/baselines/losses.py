@@ -62,8 +62,7 @@ class StockLoss:
             bias = None if barred is None else barred.index_select(0, rows[part])
             if drawn is None:
                 assert bias is not None
-                logits = torch.addmm(bias.scatter_(1, targets[part, None], 0), states, table.T)
-                return F.cross_entropy(logits, targets[part], reduction="sum") / tokens
+                return _softmax_loss(states, table, targets[part, None], bias, tokens)
             negatives = drawn if drawn.ndim == 1 else drawn[part]
             return self._sampled(states, table, targets[part, None], negatives, bias) / tokens
 
@@ -116,3 +115,14 @@ class StockLoss:
         if objective.loss == "bpr":
             return -F.logsigmoid(positive - negative).sum() / objective.negatives
         return -objective.beta(self.items) * F.logsigmoid(positive).sum() - F.logsigmoid(-negative).sum()
+
+
+def _softmax_loss(hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor, tokens: int) -> Tensor:
+    """The gradient is written out, which saves autograd's two passes over the logits. Overwrites `bias`."""
+    with torch.no_grad():
+        probs = torch.addmm(bias.scatter_(1, targets, 0), hidden, table.T).softmax(1)
+        own = probs.gather(1, targets)
+        slopes = probs.scatter_(1, targets, own - 1)
+        gradients = [slopes @ table / tokens, slopes.T @ (hidden / tokens)]
+    loss = -own.float().clamp(min=torch.finfo(torch.float32).tiny).log().sum() / tokens
+    return WithGradients.apply(loss, gradients, hidden, table)

@@ -28,7 +28,7 @@ class Buckets(NamedTuple):
 
     shapes: list[tuple[int, int]]  # each bucket's sequences and width
     rows: Tensor  # for each cell, its sequence
-    index: Tensor  # and its place in that sequence, which for padding is past the end
+    places: Tensor  # and its place in that sequence, which for padding is past the end
 
     @classmethod
     def of(cls, lengths: Tensor) -> "Buckets":
@@ -77,7 +77,7 @@ class TunedSASRec(ReferenceSASRec):
         """As `WindowBaseline.states`, for sequences of 1 to `max_len` events."""
         config, buckets = self.config, Buckets.of(inputs.lengths)
         lengths = inputs.lengths[buckets.rows]
-        index = torch.minimum(buckets.index, lengths - 1)  # padding repeats the last event
+        index = torch.minimum(buckets.places, lengths - 1)  # padding repeats the last event
         events = inputs.starts[buckets.rows] + index
         x = rows_of(self.items.weight, inputs.values[events].long()) * config.embedding_scale
         if self.position_table is not None:
@@ -85,7 +85,7 @@ class TunedSASRec(ReferenceSASRec):
         x = self._drop(x if self.embedding_norm is None else self.embedding_norm(x), "e")
         for block in self.blocks:
             x = self._feed_forward(block, self._attend_buckets(block, x, buckets))
-        real = (buckets.index < lengths).nonzero()[:, 0]
+        real = (buckets.places < lengths).nonzero()[:, 0]
         x = x.index_select(0, real)
         return x if self.final_norm is None else self.final_norm(x), buckets.rows[real], events[real]
 

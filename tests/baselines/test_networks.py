@@ -135,4 +135,4 @@ def test_buckets_hold_each_event_once():
     lengths = Ragged.from_offsets([], np.cumsum([0, 1, 200, 200, 3, 50, 1, 1, 199])).lengths
     buckets = Buckets.of(lengths)
     assert sum(count * width for count, width in buckets.shapes) == len(buckets.rows) < 1.3 * lengths.sum()
-    assert torch.equal(torch.bincount(buckets.rows[buckets.index < lengths[buckets.rows]]), lengths)
+    assert torch.equal(torch.bincount(buckets.rows[buckets.places < lengths[buckets.rows]]), lengths)
