@@ -47,9 +47,15 @@ class Fitting:
         self.writes = self.team is None or self.team.rank == 0
         self.workspace = Workspace(self.out, self.resume, self.writes) if self.out else None
         stored = self.workspace and self.workspace.stored_settings()
-        if self.resume and not stored and self._finished_already():
-            return
-        self.settings = self._resumed_settings(stored) if stored else self._new_settings()
+        if self.resume and not stored and (finished := self._finished_run()):
+            before = finished.learner.settings
+            self.settings = self._resumed_settings(before.to_dict())
+            if (self.settings.epochs, self.settings.patience) == (before.epochs, before.patience):
+                warnings.warn(f"{self.out} is finished: there is nothing to resume", stacklevel=3)
+                self.model = finished
+                return
+        else:
+            self.settings = self._resumed_settings(stored) if stored else self._new_settings()
         check_memory(self.settings, len(self.split.log.items), self.split.train)
         if self.out and self.workspace and not stored:
             check_disk(self.settings, len(self.split.log.items), self.out)
@@ -186,22 +192,21 @@ class Fitting:
         _refuse_changes(stored, asked, fixed, "the run that --resume continues")
         return settings_from(stored | self.overrides)
 
-    def _finished_already(self) -> bool:
-        """So that a job which always passes --resume does its work once."""
+    def _finished_run(self) -> Model | None:
+        """The model at `out`, if this run made it. `resume` replaces no other but one that it continues."""
         if self.out is None or not is_model(self.out):
-            return False
+            return None
         machine = {name: self.overrides[name] for name in ("backend", "device") if name in self.overrides}
         model = load_model(self.out, **machine)
-        settings = model.learner.settings.to_dict()
-        asked = self.overrides | ({"preset": self.preset} if self.preset else {})
-        same = all(settings.get(name) == asked[name] for name in asked if name not in MACHINE_SETTINGS)
-        same_data = model.report.get("data", {}).get("fingerprint") == fingerprint(self.split)
-        if not (same and same_data) or model.report.get("stopped") == "divergence":
-            return False
-        warnings.warn(f"the run that made {self.out} has finished: there is nothing to resume", stacklevel=4)
-        model.report["settings"] = settings
-        self.model = model
-        return True
+        if model.report.get("stopped") == "divergence":
+            return None
+        if model.report.get("data", {}).get("fingerprint") == fingerprint(self.split):
+            return model
+        if self.old is None:
+            raise InputError(
+                f"{self.out} is a finished model of other data. Leave --resume out to replace it"
+            )
+        return None
 
 
 def _refuse_changes(old: dict[str, Any], asked: dict[str, Any], names: Sequence[str], whose: str) -> None:

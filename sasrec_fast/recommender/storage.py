@@ -15,6 +15,7 @@ from ..files import damaged, read_json, replacing_folder, write_json
 from ..learner import Learner
 from ..settings import MACHINE_SETTINGS
 from ..tensor_files import read_tensors, write_tensors
+from ..training.capacity import model_bytes
 from ..training.models import all_finite, check_device, make_learner, settings_from
 
 FORMAT, VERSION = "sasrec-fast model", 1
@@ -106,9 +107,15 @@ def load_model(path: str | Path, backend: str = "auto", device: str = "cpu") -> 
             "the two come from different catalogues"
         )
     weights = read_tensors(_part(folder, WEIGHTS))
+    if model_bytes(settings, size) > sum(4 * tensor.numel() for tensor in weights.values()):
+        raise InputError(
+            f"{folder / WEIGHTS} belongs to another model or catalogue: it is too small for this one"
+        )
     learner = make_learner(settings.changed(backend=backend, device=device), size, user_count)
     _load_weights(learner, weights, folder / WEIGHTS)
     users = _read_users(_part(folder, USERS), user_count) if learner.knows_users else None
+    if report:
+        report["settings"] = manifest["settings"]
     return Model(learner, items, counts, users, titles, report, _read_epochs(folder / METRICS))
 
 

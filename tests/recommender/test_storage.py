@@ -1,0 +1,107 @@
+import json
+import resource
+import shutil
+from pathlib import Path
+
+import pytest
+
+from sasrec_fast import InputError, Recommender
+from sasrec_fast.data import shop_log
+from sasrec_fast.settings import MODELS
+
+STORED = Path(__file__).parent / "stored"
+HISTORY = ["laptop", "mouse", "printer"]
+
+
+@pytest.fixture
+def folder(model, tmp_path):
+    model.save(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.filterwarnings("ignore:popularity ignores")
+@pytest.mark.parametrize("name", MODELS)
+def test_every_model_comes_back_the_same(name, tmp_path):
+    log = shop_log(40)
+    model = Recommender(model=name, epochs=1, dim=8).fit(log, out=tmp_path, items={"tent": "Tent", "x": "y"})
+    loaded = Recommender.load(tmp_path)
+    assert loaded.recommend(HISTORY) == model.recommend(HISTORY) and loaded.recommend([]) == model.recommend(
+        []
+    )
+    assert loaded.evaluate(log).to_dict() == model.report["test"]
+    assert (loaded.settings, loaded.report, loaded.titles) == (model.settings, model.report, {"tent": "Tent"})
+    assert {path.suffix for path in tmp_path.iterdir()} == {".json", ".jsonl", ".safetensors"}
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_format_1_still_ranks_as_it_did(backend):
+    """Trained on the generated shop log. Never remake it: add a folder for each new version."""
+    expected = json.loads((STORED / "format-1.json").read_text())
+    found = Recommender.load(STORED / "format-1", backend=backend).recommend(expected["history"])
+    assert found.items == expected["items"]
+    assert [score for _, score in found] == pytest.approx(expected["scores"], abs=1e-4)
+
+
+def edit(name, change):
+    def apply(folder):
+        stored = json.loads((folder / name).read_text())
+        change(stored)
+        (folder / name).write_text(json.dumps(stored))
+
+    return apply
+
+
+def cut(name):
+    return lambda folder: (folder / name).write_bytes((folder / name).read_bytes()[:-20])
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (shutil.rmtree, "does not exist"),
+        (lambda folder: (folder / "model.json").unlink(), "has no model.json"),
+        (lambda folder: (folder / "weights.safetensors").unlink(), "lacks its weights.safetensors"),
+        (cut("weights.safetensors"), "weights.safetensors is cut off"),
+        (cut("model.json"), "model.json is cut off"),
+        (cut("items.json"), "items.json is cut off"),
+        (
+            edit("items.json", lambda items: (items["ids"].pop(), items["events"].pop())),
+            "different catalogues",
+        ),
+        (edit("items.json", lambda items: items.pop("events")), "items.json is cut off or damaged"),
+        (edit("model.json", lambda stored: stored.update(version=99)), "version 99.*Upgrade"),
+        (edit("model.json", lambda stored: stored["settings"].update(dim=8)), "belongs to another model"),
+        (edit("model.json", lambda stored: stored["settings"].update(dim=10**8)), "belongs to another model"),
+        (edit("model.json", lambda stored: stored["settings"].update(dim="x")), "dim must be"),
+        (edit("model.json", lambda stored: stored.update(settings=[])), "damaged"),
+    ],
+)
+def test_each_failed_load_has_its_own_message(folder, damage, message):
+    damage(folder)
+    with pytest.raises(InputError, match=message):
+        Recommender.load(folder)
+
+
+@pytest.mark.parametrize("name", ["thesis.tex", "model.json"])
+def test_a_folder_that_is_no_model_is_never_touched(model, tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    for place in (tmp_path, tmp_path / name, tmp_path / name / "inside"):
+        with pytest.raises(InputError, match="Choose another --out"):
+            model.save(place)
+    assert contents(tmp_path) == {tmp_path / name: b"{}"}
+
+
+def test_a_full_disk_leaves_the_old_model_whole(model, folder):
+    before, limits = contents(folder.parent), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+    try:
+        with pytest.raises(OSError, match="nothing was replaced"):
+            model.save(folder)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(folder.parent) == before

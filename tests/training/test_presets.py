@@ -1,0 +1,58 @@
+import pytest
+
+from sasrec_fast.data import Histories, Ids, Log, Shape, generate, leave_one_out, shop_log
+from sasrec_fast.training import presets
+from sasrec_fast.training.models import learner_class
+from sasrec_fast.training.presets import resolve
+
+
+@pytest.fixture(scope="module")
+def split():
+    return leave_one_out(shop_log(100))
+
+
+@pytest.mark.parametrize(
+    ("name", "max_len", "dropout"), [("paper-dense", 200, 0.2), ("paper-sparse", 50, 0.5)]
+)
+def test_the_papers_settings(split, name, max_len, dropout):
+    paper = {"dim": 50, "blocks": 2, "heads": 1, "lr": 1e-3, "batch_size": 128, "loss": "bce", "negatives": 1}
+    paper |= {
+        "max_len": max_len,
+        "dropout": dropout,
+        "sharing": "position",
+        "select": "sampled",
+        "windows": False,
+    }
+    assert paper.items() <= resolve(split, name).to_dict().items()
+
+
+@pytest.mark.parametrize("name", presets.PRESET_NAMES)
+def test_overrides_win_and_the_rest_still_fits(split, name):
+    settings = resolve(split, name, dim=12, loss="bce", epochs=3)
+    assert (settings.dim, settings.epochs, settings.negatives, settings.preset) == (12, 3, 1, name)
+    assert (settings.select == "sampled") == name.startswith("paper")
+
+
+def test_a_baseline_keeps_its_own_papers_settings(split):
+    assert (
+        learner_class("caser").defaults.items()
+        <= resolve(split, "best-dense", model="caser").to_dict().items()
+    )
+
+
+def test_seen_items_follow_the_training_events_alone():
+    def settings(history, **overrides):
+        log = Log(Histories.from_lists([history]), Ids(["u"], first=0), Ids.numbered(9))
+        found = resolve(leave_one_out(log), **overrides)
+        return found.exclude_seen, found.unseen_negatives
+
+    assert settings([1, 2, 3, 1, 1]) == (True, True)
+    assert settings([1, 2, 1, 4, 5]) == (False, False)
+    assert settings([1, 2, 1, 4, 5], exclude_seen=True) == (True, True)
+
+
+def test_a_large_log_gets_lazy_adam_and_a_sample(split):
+    large = leave_one_out(generate(Shape(users=40_000, items=100_000, events=200_000)))
+    assert resolve(large).lazy_adam and 0 < resolve(large).validation_users < 40_000
+    assert not resolve(large, loss="softmax").lazy_adam
+    assert not resolve(split).lazy_adam and not resolve(split).validation_users
