@@ -1,7 +1,228 @@
-"""The `cpu` back end."""
+"""The `cpu` back end: C++ SIMD kernels. They compute in float32, whatever type comes in."""
 
-from .backend import Backend
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..config import AdamSettings, Objective, SASRecConfig
+from ..kernels.cpu import loader
+from ..kernels.cpu.arrays import GradientBuffers, empty, flags, floats, ids, ragged
+from ..kernels.cpu.loader import native
+from ..packed import Batch, Packed, Ragged
+from . import cpu_arguments as arguments
+from .adam import Adam
+from .backend import Backend, Searcher
+from .cpu_arguments import threads
+from .cpu_step import CpuAdam, CpuStepper
+from .losses import WithGradients
+from .native import NativeBackend, Tensors
+from .step import Stepper, StepSettings
+from .weights import Weights
+
+_NARROW = (torch.bfloat16, torch.float16)
 
 
-class CpuBackend(Backend):
-    pass
+class CpuBackend(NativeBackend):
+    name = package = "cpu"
+
+    @property
+    def precisions(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("fp32", "bf16") if native().has_bf16() else ("fp32",)
+
+    def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        if device.type != "cpu":
+            return f"its kernels run on the CPU, and the tensors are on {device}"
+        if dtype != torch.float32 and dtype not in _NARROW:
+            return f"its kernels take float32, bfloat16 or float16, not {dtype}"
+        try:
+            native()
+        except ImportError as error:
+            return (
+                f"the C++ kernels were not built ({error}). To get them, install a C++17 compiler "
+                "(g++ or clang++) and Python's headers, then run in the checkout: pip install ."
+            )
+        except ValueError as error:
+            return str(error)
+        return None
+
+    def instruction_sets(self) -> list[str]:
+        return loader.instruction_sets()
+
+    def instruction_set(self) -> str:
+        return loader.instruction_set()
+
+    def using(self, instruction_set: str) -> AbstractContextManager[None]:
+        return loader.using(instruction_set)
+
+    def peak_gflops(self) -> float:
+        """Measured now, in fp32, on torch's number of threads: the best of several short runs."""
+        return max(native().peak_gflops(threads()) for _ in range(8))
+
+    def run(self, op: str, tensors: Tensors, **options: Any) -> tuple[Tensor, ...]:
+        if not any(tensor is not None and tensor.dtype in _NARROW for tensor in tensors):
+            return super().run(op, tensors, **options)
+        widened = [t.float() if t is not None and t.dtype in _NARROW else t for t in tensors]
+        dtype = next(tensor.dtype for tensor in tensors if tensor is not None)
+        return tuple(output.to(dtype) for output in super().run(op, widened, **options))
+
+    def sampled_scores(self, hidden: Tensor, table: Tensor, ids: Tensor) -> Tensor:
+        # Shared rows are one plain matrix product, with nothing to fuse.
+        return (Backend if ids.ndim == 1 else NativeBackend).sampled_scores(self, hidden, table, ids)
+
+    def hidden(self, weights: Weights, config: SASRecConfig, packed: Packed, key: Tensor | None) -> Tensor:
+        if torch.is_grad_enabled() or key is not None or torch.compiler.is_compiling():
+            return super().hidden(weights, config, packed, key)
+        return self._encode(weights, config, packed, last_only=False)
+
+    def last_hidden(self, weights: Weights, config: SASRecConfig, packed: Packed) -> Tensor:
+        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return super().last_hidden(weights, config, packed)
+        return self._encode(weights, config, packed, last_only=True)
+
+    def scoring_loss(
+        self, hidden: Tensor, table: Tensor, batch: Batch, objective: Objective, cosine: bool
+    ) -> Tensor:
+        form, scored, touches = _scoring(batch, objective, table.shape[0], table.shape[0], cosine)
+        dhidden, buffers = empty(*hidden.shape), GradientBuffers(0, touches, table.shape[1])
+        loss, rows = native().loss(
+            *(floats(hidden), [floats(table)], table.shape[1], ids(batch.packed.offsets), form, scored),
+            *(dhidden.numpy(), buffers.arrays, threads()),
+        )
+        return _tied(loss, [dhidden, buffers.whole_table(rows, table.shape[0])], [hidden, table])
+
+    def loss(
+        self, weights: Weights, config: SASRecConfig, batch: Batch, objective: Objective, key: Tensor | None
+    ) -> Tensor:
+        network, tables, dense = arguments.network(weights, config), weights.tables(), weights.dense(config)
+        size = weights.items.shape[0]
+        form, scored, touches = _scoring(
+            batch, objective, size, size * len(tables), config.scores == "cosine"
+        )
+        buffers = GradientBuffers(network.dense_size, touches, config.dim)
+        rates = arguments.dropout_rates(config, training=key is not None)
+        loss, rows = network.gradients(
+            *(arguments.packed_arrays(batch.packed), form, scored, rates, arguments.key_value(key)),
+            *(False, buffers.arrays, threads()),
+        )
+        gradients = [*buffers.whole_table(rows, size * len(tables)).split(size), *buffers.split(dense)]
+        return _tied(loss, gradients, tables + dense)
+
+    def top_k(
+        self,
+        users: Tensor,
+        table: Tensor,
+        k: int,
+        exclude: Ragged | None = None,
+        allowed: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        scores, items = empty(users.shape[0], k), np.empty((users.shape[0], k), np.int32)
+        native().top_k(*_ranked(users, table, exclude), k, flags(allowed), scores.numpy(), items, threads())
+        return scores.to(users.dtype), torch.from_numpy(items)
+
+    def rank(self, users: Tensor, table: Tensor, targets: Tensor, exclude: Ragged | None = None) -> Tensor:
+        ranks = np.empty(users.shape[0], np.int32)
+        native().rank(*_ranked(users, table, exclude), ids(targets), ranks, threads())
+        return torch.from_numpy(ranks)
+
+    def pack(self, histories: Ragged, config: SASRecConfig, first_row: int = 0) -> Packed:
+        tokens = int(histories.lengths.clamp(0, config.max_len).sum())
+        arrays, _, longest = arguments.Packer(config, tokens, histories.size)(ragged(histories), first_row)
+        items, positions, row_ids, offsets, key_bias = map(torch.from_numpy, arrays)
+        return Packed(
+            items, positions, row_ids, offsets, longest, None if config.padding == "masked" else key_bias
+        )
+
+    def negatives(
+        self,
+        packed: Packed,
+        config: SASRecConfig,
+        objective: Objective,
+        key: Tensor,
+        *,
+        seen: Ragged | None = None,
+        pool: Tensor | None = None,
+        first_row: int = 0,
+    ) -> Tensor:
+        rows = arguments.negatives_rows(objective, packed.items.shape[0], packed.offsets.shape[0] - 1)
+        drawn = np.empty((rows, objective.negatives), np.int32)
+        form = (objective.sharing, objective.negatives, config.items)
+        source = (int(key), ragged(seen), ids(pool), first_row)
+        native().negatives(ids(packed.row_ids), ids(packed.offsets), *form, *source, drawn, threads())
+        return torch.from_numpy(drawn)
+
+    def adam(self, weights: Weights, config: SASRecConfig, settings: AdamSettings) -> Adam:
+        return (CpuAdam if _in_place(weights, config) else Adam)(weights, config, settings)
+
+    def stepper(
+        self, weights: Weights, config: SASRecConfig, settings: StepSettings, events: Tensor
+    ) -> Stepper:
+        self.check_precision(settings.precision)
+        return (CpuStepper if _in_place(weights, config) else Stepper)(
+            self, weights, config, settings, events
+        )
+
+    def searcher(self, weights: Weights, config: SASRecConfig, table: Tensor) -> Searcher:
+        return CpuSearcher(self, weights, config, table)
+
+    def _encode(self, weights: Weights, config: SASRecConfig, packed: Packed, last_only: bool) -> Tensor:
+        states = empty(packed.offsets.shape[0] - 1 if last_only else packed.items.shape[0], config.dim)
+        arguments.network(weights, config).encode(
+            arguments.packed_arrays(packed), last_only, states.numpy(), threads()
+        )
+        return states.to(weights.items.dtype)
+
+
+class CpuSearcher(Searcher):
+    """Makes no tensors: at this size they would cost more than the arithmetic."""
+
+    def __init__(self, backend: Backend, weights: Weights, config: SASRecConfig, table: Tensor) -> None:
+        super().__init__(backend, weights, config, table)
+        self._network, self._table = arguments.network(weights, config), [floats(table)]
+
+    def __call__(
+        self, history: list[int], k: int, exclude: list[int], allowed: Tensor | None = None
+    ) -> tuple[list[float], list[int]]:
+        config, k = self.config, min(k, self.config.items)
+        recent = history[-config.max_len :]
+        user = np.empty(config.dim, np.float32)
+        self._network.encode(arguments.Packer(config, len(recent), 1)(_one_row(recent))[0], True, user, 1)
+        if config.scores == "cosine":
+            user /= max(float(np.linalg.norm(user)), 1e-12)
+        scores, items = np.empty(k, np.float32), np.empty(k, np.int32)
+        native().top_k(user, self._table, config.dim, _one_row(exclude), k, flags(allowed), scores, items, 1)
+        found = np.count_nonzero(items)
+        return scores[:found].tolist(), items[:found].tolist()
+
+
+def _one_row(values: list[int]) -> tuple[Any, Any, Any]:
+    bounds = np.array([0, len(values)], np.int64)
+    return np.array(values, np.int32), bounds[:1], bounds[1:]
+
+
+def _in_place(weights: Weights, config: SASRecConfig) -> bool:
+    """Whether the kernels can update these parameters where they lie."""
+    tensors = weights.tables() + weights.dense(config)
+    return all(tensor.dtype == torch.float32 and tensor.is_contiguous() for tensor in tensors)
+
+
+def _ranked(users: Tensor, table: Tensor, exclude: Ragged | None) -> tuple[Any, ...]:
+    return floats(users), [floats(table)], table.shape[1], ragged(exclude)
+
+
+def _scoring(
+    batch: Batch, objective: Objective, rows: int, all_rows: int, cosine: bool
+) -> tuple[Any, Any, int]:
+    count, drawn = (1, 0) if batch.negatives is None else (batch.negatives.shape[1], batch.negatives.numel())
+    touches = arguments.table_touches(objective, batch.targets.shape[0], drawn, all_rows)
+    return (
+        arguments.loss_form(objective, count, rows - 1, cosine),
+        arguments.target_arrays(batch, objective),
+        touches,
+    )
+
+
+def _tied(loss: float, gradients: list[Tensor], inputs: list[Tensor]) -> Tensor:
+    return WithGradients.apply(torch.tensor(loss, dtype=torch.float32, device="cpu"), gradients, *inputs)

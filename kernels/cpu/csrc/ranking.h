@@ -1,0 +1,196 @@
+// Top-k and rank over the whole catalogue, a block of scores at a time. sasrec_fast/ops/ranking.py defines them.
+#pragma once
+
+#include <numeric>
+
+#include "embed.h"
+
+namespace sasrec {
+
+constexpr int32_t MISS = INT32_MAX;
+
+// The k best items that have been offered, in ascending order of item. Its heap lives in the caller's memory.
+class Best {
+ public:
+  struct Entry {
+    float score;
+    int32_t item;
+    bool operator<(const Entry& other) const { return score > other.score || (score == other.score && item < other.item); }
+  };
+
+  Best(Entry* storage, int capacity) : heap(storage), k(capacity) {}
+
+  // Gives the score that the next offer has to beat.
+  float offer(float score, int32_t item) {
+    if (size == k) std::pop_heap(heap, heap + size--);
+    heap[size++] = {score, item};
+    std::push_heap(heap, heap + size);
+    return size == k ? heap[0].score : -INF;
+  }
+
+  void write(float* scores, int32_t* items, Index width) {
+    std::sort_heap(heap, heap + size);
+    for (Index i = 0; i < width; ++i) scores[i] = i < size ? heap[i].score : -INF, items[i] = i < size ? heap[i].item : 0;
+  }
+
+ private:
+  Entry* heap;
+  int k, size = 0;
+};
+
+class Ranker {
+  static constexpr int BLOCK_ROWS = 96, STRIP_VECTORS = 64 / LANES;
+  // A tile of users reads the table once, so a large one keeps a large table from being bound by memory.
+  static constexpr Index MOST_USERS = 256;
+  // Below this, too many lanes would idle: such users put items in lanes instead, one user at a time.
+  static constexpr Index FEWEST_USERS = 4;
+
+  const float* users;
+  Table table;
+  Index count;
+  Ragged exclude;
+
+ public:
+  Ranker(In user_vectors, Table items, Ids excluded, Bounds starts, Bounds ends)
+      : users(user_vectors.data), table(items), count(user_vectors.size / items.dim), exclude(excluded, starts, ends, count) {
+    require(table.rows > 0 && count * table.dim == user_vectors.size && count < INT32_MAX, "the users' size");
+    for (Index user = 0; exclude && user < count; ++user) {
+      check_ids(exclude.begin(user), exclude.length(user), table.rows, "an excluded item is out of range");
+    }
+  }
+
+  void top_k(Index k, Array<const bool> allowed_items, Out scores, Array<int32_t> items, int threads) const {
+    require(k >= 0 && k < INT32_MAX && scores.size == count * k && items.size == scores.size, "top-k's results");
+    const bool* const allowed = allowed_items.optional(table.rows, "allowed items");
+    const int kept = int(std::min(k, table.rows));
+    if (!kept) return;
+    if (count < FEWEST_USERS) {
+      return parallel_for(count, threads, [&](Index user) {
+        top_k_alone(user, kept, allowed).write(&scores[user * k], &items[user * k], k);
+      });
+    }
+    for_tiles(threads, [&](const Tile& tile, Matrix states) {
+      Best* const best = tile.arena.take<Best>(tile.tokens);
+      Floats* const bars = tile.arena.take<Floats>(tile.vectors);
+      for (int t = 0; t < tile.vectors * LANES; ++t) bars[t / LANES][t % LANES] = t < tile.tokens ? -INF : INF;
+      for (int t = 0; t < tile.tokens; ++t) new (best + t) Best(tile.arena.take<Best::Entry>(kept), kept);
+      for_columns(tile, states, [&](int v, Matrix column, int32_t first, int rows) {
+        for (int row = 0; row < rows; ++row) {
+          unsigned lanes = lanes_above(column[row][0], bars[v]);
+          if (__builtin_expect(!lanes, 1) || (allowed && !allowed[first + row])) continue;
+          for (; lanes; lanes &= lanes - 1) {
+            const int lane = __builtin_ctz(lanes);
+            bars[v][lane] = best[v * LANES + lane].offer(column.floats(row)[lane], first + row);
+          }
+        }
+      });
+      for (int t = 0; t < tile.tokens; ++t) best[t].write(&scores[tile.sources[t] * k], &items[tile.sources[t] * k], k);
+    });
+  }
+
+  void rank(Ids targets, Array<int32_t> ranks, int threads) const {
+    check_ids(targets.exactly(count, "targets"), count, table.rows, "a target is out of range");
+    ranks.exactly(count, "ranks");
+    for_tiles(threads, [&](const Tile& tile, Matrix states) {
+      const int32_t* const wanted = tile.gather(targets.data);
+      // The targets' scores come from the same product as all others, so that equal rows tie exactly.
+      Floats* const own = tile.arena.take<Floats>(tile.vectors);
+      const Matrix rows = Matrix::take(tile.arena, LANES, vectors_for(table.dim));
+      const Matrix square = Matrix::take(tile.arena, LANES, 1);
+      for (int v = 0; v < tile.vectors; ++v) {
+        for (int lane = 0; lane < LANES; ++lane) std::copy_n(table[wanted[v * LANES + lane]], table.dim, rows.floats(lane));
+        tile.multiply(square, rows.scalars(), states.from(0, v), {LANES, table.dim, 1});
+        for (int lane = 0; lane < LANES; ++lane) own[v][lane] = square[lane][0][lane];
+      }
+      Ints* const ahead = tile.arena.zeros<Ints>(tile.vectors);
+      for_columns(tile, states, [&](int v, Matrix column, int32_t, int size) {
+        Ints found = ahead[v];
+        for (int row = 0; row < size; ++row) found = column[row][0] >= own[v] ? found + 1 : found;
+        ahead[v] = found;
+      });
+      for (int t = 0; t < tile.tokens; ++t) {
+        const int user = tile.sources[t];
+        const bool excluded = exclude && std::find(exclude.begin(user), exclude.end(user), wanted[t]) != exclude.end(user);
+        ranks[user] = wanted[t] && !excluded && own[t / LANES][t % LANES] > -INF ? ahead[t / LANES][t % LANES] - 1 : MISS;
+      }
+    });
+  }
+
+ private:
+  template <class Body>
+  void for_tiles(int threads, Body body) const {
+    const Index size = std::clamp<Index>(divide_up(count, 64 * 4 * std::max(threads, 1)) * 64, 64, MOST_USERS);
+    parallel_for(divide_up(count, size), threads, [&](Index index) {
+      Arena& arena = Arena::of_thread();
+      const int own = int(std::min(size, count - index * size));
+      int* const ids = arena.take<int>(own);
+      std::iota(ids, ids + own, int(index * size));
+      const Tile tile(arena, Purpose::inference, ids, own);
+      body(tile, tile.read(users, table.dim));
+    });
+  }
+
+  // Calls body(vector, its column of scores, first item, items) on ascending blocks. Exclusions score -inf.
+  template <class Body>
+  void for_columns(const Tile& tile, Matrix states, Body body) const {
+    struct Cell {
+      int32_t item, token;
+    };
+    const Index blocks = divide_up(table.rows - 1, BLOCK_ROWS);
+    const auto for_exclusions = [&](auto visit) {
+      for (int t = 0; exclude && t < tile.tokens; ++t) {
+        for (const int32_t* item = exclude.begin(tile.sources[t]); item < exclude.end(tile.sources[t]); ++item) {
+          if (*item) visit((*item - 1) / BLOCK_ROWS, Cell{*item, t});
+        }
+      }
+    };
+    Index* const starts = tile.arena.zeros<Index>(blocks + 2);
+    for_exclusions([&](Index block, Cell) { ++starts[block + 2]; });
+    std::partial_sum(starts, starts + blocks + 2, starts);
+    Cell* const cells = tile.arena.take<Cell>(starts[blocks + 1]);
+    for_exclusions([&](Index block, Cell cell) { cells[starts[block + 1]++] = cell; });
+
+    const Matrix scores = Matrix::take(tile.arena, BLOCK_ROWS, STRIP_VECTORS | 1);
+    for (Index block = 0; block < blocks; ++block) {
+      const int32_t first = int32_t(1 + block * BLOCK_ROWS);
+      const int rows = int(std::min<Index>(BLOCK_ROWS, table.rows - first));
+      const Cell* cell = cells + starts[block];
+      for (int v = 0; v < tile.vectors; v += STRIP_VECTORS) {
+        const int vectors = std::min(STRIP_VECTORS, tile.vectors - v);
+        tile.multiply(scores, {table[first], table.dim, 1}, states.from(0, v), {rows, table.dim, vectors});
+        for (; cell < cells + starts[block + 1] && cell->token < (v + vectors) * LANES; ++cell) {
+          scores.floats(cell->item - first)[cell->token - v * LANES] = -INF;
+        }
+        for (int c = 0; c < vectors; ++c) body(v + c, scores.from(0, c), first, rows);
+      }
+    }
+  }
+
+  Best top_k_alone(Index user, int k, const bool* allowed) const {
+    Arena& arena = Arena::of_thread();
+    Best best(arena.take<Best::Entry>(k), k);
+    uint8_t* const excluded = arena.zeros<uint8_t>(table.rows / 8 + 1);
+    if (exclude) std::for_each(exclude.begin(user), exclude.end(user), [&](int32_t item) { excluded[item / 8] |= 1 << item % 8; });
+    float bar = -INF;
+    for_vectors(table.rows - 1, [&](Index skipped, int present) {
+      Floats sums[LANES] = {};
+      const float* const rows = table[skipped + 1];
+      for_vectors(table.dim, [&](Index f, int n) __attribute__((always_inline)) {
+        const Floats state = load_first(users + user * table.dim + f, n);
+        UNROLL for (int lane = 0; lane < LANES; ++lane) {
+          sums[lane] += load_first(rows + Index(std::min(lane, present - 1)) * table.dim + f, n) * state;
+        }
+      });
+      const Floats scores = sum_each(sums);
+      for (unsigned lanes = lanes_above(scores, splat(bar)) & ((1u << present) - 1); lanes; lanes &= lanes - 1) {
+        const int lane = __builtin_ctz(lanes);
+        const int32_t item = int32_t(skipped + 1 + lane);
+        if (excluded[item / 8] >> item % 8 & 1 || (allowed && !allowed[item]) || !(scores[lane] > bar)) continue;
+        bar = best.offer(scores[lane], item);
+      }
+    });
+    return best;
+  }
+};
+
+}  // namespace sasrec

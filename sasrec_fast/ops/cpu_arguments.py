@@ -1,0 +1,107 @@
+"""The package's own types, as the C++ kernels take them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..config import DROPOUT_SITES, Objective, SASRecConfig
+from ..kernels.cpu.arrays import NO_FLOATS, NO_IDS, floats, ids, ragged
+from ..kernels.cpu.loader import native
+from ..packed import Batch, Packed
+from .weights import Weights
+
+_LOSS_KINDS = {"bce": "bce", "gbce": "bce", "bpr": "bpr", "sampled-softmax": "softmax", "softmax": "softmax"}
+
+
+def network(weights: Weights, config: SASRecConfig) -> Any:
+    """It reads contiguous float32 parameters where they lie, so it sees every change to them."""
+    layers = [
+        weights.embedding_norm,
+        *(layer for block in weights.blocks for layer in block),
+        weights.final_norm,
+    ]
+    tensors = [
+        weights.items,
+        weights.positions,
+        *(part for layer in layers for part in layer or (None, None)),
+    ]
+    return native().Network(
+        [floats(tensor) for tensor in tensors + weights.tables()[1:]],
+        dim=config.dim,
+        heads=config.heads,
+        blocks=len(weights.blocks),
+        scale=config.embedding_scale,
+        eps=config.eps,
+        final_eps=config.last_eps,
+        wiring=config.wiring,
+        activation=config.activation,
+        residuals=config.residuals,
+        learned_positions=config.positions == "learned",
+        zero_pads=config.padding == "zeroed",
+    )
+
+
+def dropout_rates(config: SASRecConfig, training: bool) -> list[float]:
+    return [config.dropout_at(site) * training for site in DROPOUT_SITES]
+
+
+def loss_form(objective: Objective, count: int, items: int, cosine: bool) -> Any:
+    """`count` is the number of negatives in a row."""
+    sharing = "catalogue" if objective.loss == "softmax" else objective.sharing
+    factor = 1 / count if objective.loss == "bpr" else objective.beta(items)
+    return native().LossForm(
+        _LOSS_KINDS[objective.loss], sharing, count, cosine, objective.temperature, factor
+    )
+
+
+def packed_arrays(packed: Packed) -> tuple[Any, ...]:
+    return (*map(ids, packed[:4]), floats(packed.key_bias))
+
+
+def target_arrays(batch: Batch, objective: Objective) -> tuple[Any, ...]:
+    log_q = batch.log_q if objective.loss == "sampled-softmax" else None
+    return ids(batch.targets), ids(batch.negatives), ragged(batch.seen), floats(log_q), batch.target_count
+
+
+def table_touches(objective: Objective, tokens: int, negatives: int, rows: int) -> int:
+    """A bound on the table rows that a batch with so many tokens and negatives gives a gradient."""
+    return rows if objective.loss == "softmax" else min(rows, 2 * tokens + negatives)
+
+
+class Packer:
+    """Packs histories into arrays of its own, with room for `tokens` and `sequences`."""
+
+    def __init__(self, config: SASRecConfig, tokens: int, sequences: int, with_targets: bool = False) -> None:
+        self.attended, self.with_targets = config.padding != "masked", with_targets
+        self.form = (config.max_len, config.position_order, self.attended, config.first_position)
+        room = tokens + sequences * self.attended
+        self.arrays = (
+            *np.empty((3, room), np.int32),
+            np.empty(sequences + 1, np.int32),
+            np.empty(room, np.float32) if self.attended else NO_FLOATS,
+            np.empty(room, np.int32) if with_targets else NO_IDS,
+        )
+
+    def __call__(
+        self, histories: tuple[Any, Any, Any], first_row: int = 0
+    ) -> tuple[tuple[Any, ...], Any, int]:
+        """What `packed_arrays` gives, the targets, and the longest sequence."""
+        tokens, longest = native().pack(histories, self.form, self.with_targets, first_row, self.arrays)
+        items, positions, row_ids, offsets, key_bias, targets = self.arrays
+        offsets = offsets[: len(histories[1]) + 1]
+        packed = (items[:tokens], positions[:tokens], row_ids[:tokens], offsets, key_bias[:tokens])
+        return packed, targets[:tokens], longest
+
+
+def negatives_rows(objective: Objective, tokens: int, sequences: int) -> int:
+    return {"position": tokens, "sequence": sequences, "batch": 1}[objective.sharing]
+
+
+def key_value(key: Tensor | None) -> int:
+    return 0 if key is None else int(key)
+
+
+def threads() -> int:
+    return torch.get_num_threads()

@@ -1,0 +1,102 @@
+"""The fused CPU step: one native call for all of a batch's gradients, and one to apply them."""
+
+import math
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..config import AdamSettings, SASRecConfig
+from ..kernels.cpu.arrays import NO_IDS, NO_ROWS, GradientBuffers, floats, ids, ragged
+from ..kernels.cpu.loader import native
+from . import cpu_arguments as arguments
+from .adam import Adam, Gradients
+from .cpu_arguments import threads
+from .step import Plan, Share, Stepper
+from .weights import Weights
+
+
+class CpuAdam(Adam):
+    def __init__(self, weights: Weights, config: SASRecConfig, settings: AdamSettings) -> None:
+        super().__init__(weights, config, settings)
+        # numpy() itself, which never copies: the kernel must write to the parameters, or refuse them.
+        self.kernel = native().Adam(
+            [tensor.numpy() for tensor in self.dense],
+            [tensor.numpy() for tensor in self.tables],
+            self.dense_moments.numpy(),
+            self.table_moments.numpy(),
+            [tensor.ndim > 1 for tensor in self.dense],
+            config.dim,
+            (settings.beta1, settings.beta2, settings.eps, settings.weight_decay, settings.clip),
+            settings.lazy,
+        )
+
+    def apply(self, gradients: Gradients, rate: float, step: int) -> bool:
+        arrays = floats(gradients.dense), ids(gradients.rows), floats(gradients.values)
+        return math.isfinite(gradients.loss) and self.kernel.apply(*arrays, rate, step, threads())
+
+
+class CpuStepper(Stepper):
+    """Everything that stays the same is set up once for a plan, so that a step costs little Python."""
+
+    _plan: Plan | None = None
+    _buffers: GradientBuffers | None = None
+
+    def gradients(self, plan: Plan, share: Share, key: Tensor) -> Gradients:
+        if plan is not self._plan:
+            self._prepare(plan)
+        objective, step_key, own = self.objective, int(key), share.own
+        events, starts, ends = self._windows
+        packed, targets, _ = self._packer((events, starts[own], ends[own]), share.first_row)
+        seen = (self._seen[0], self._seen[1][own], self._seen[2][own])
+        negatives = NO_IDS
+        if objective.loss != "softmax":
+            negatives = self._negatives(packed, seen, share, step_key)
+            seen = seen if objective.sharing == "batch" else NO_ROWS
+        buffers = self._room(len(targets), len(negatives))
+        scored = (targets, negatives, seen, self._log_q, share.target_count)
+        bf16 = self.settings.precision == "bf16"
+        loss, rows = self._network.gradients(
+            packed, self._form, scored, self._rates, step_key, bf16, buffers.arrays, threads()
+        )
+        return Gradients(loss, buffers.dense, buffers.rows[:rows], buffers.values[:rows])
+
+    def _prepare(self, plan: Plan) -> None:
+        config, objective = self.config, self.objective
+        self._plan = plan
+        self._network = arguments.network(self.weights, config)
+        self._form = arguments.loss_form(
+            objective, objective.negatives, config.items, config.scores == "cosine"
+        )
+        self._rates = arguments.dropout_rates(config, training=True)
+        self._log_q, self._pool = floats(self.log_q), ids(self.pool)
+        self._windows = ragged(plan.windows)
+        self._seen = ragged(plan.seen if objective.exclude_seen else None)
+        sequences = min(plan.batch_size, plan.windows.size)
+        # Untouched pages cost nothing, so there is room for the longest batch that could be.
+        tokens = sequences * min(config.max_len, int(plan.windows.lengths.max()))
+        self._packer = arguments.Packer(config, tokens, sequences, with_targets=True)
+        if objective.sampling == "in-batch":
+            self._pool_packer = arguments.Packer(config, tokens, sequences, with_targets=True)
+
+    def _negatives(self, packed: tuple[Any, ...], seen: tuple[Any, ...], share: Share, key: int) -> Any:
+        objective, pool = self.objective, self._pool
+        row_ids, offsets = packed[2:4]
+        if objective.sampling == "in-batch":
+            events, starts, ends = self._windows
+            pool = self._pool_packer((events, starts[share.batch], ends[share.batch]))[1]
+            pool = pool[pool != 0]
+        rows = arguments.negatives_rows(objective, len(row_ids), len(offsets) - 1)
+        drawn = np.empty(rows * objective.negatives, np.int32)
+        form = (objective.sharing, objective.negatives, self.config.items)
+        native().negatives(row_ids, offsets, *form, key, seen, pool, share.first_row, drawn, threads())
+        return drawn
+
+    def _room(self, tokens: int, negatives: int) -> GradientBuffers:
+        all_rows = self.adam.table_moments.shape[1]
+        needed = arguments.table_touches(self.objective, tokens, negatives, all_rows)
+        if self._buffers is None or self._buffers.rows.shape[0] < needed:
+            self._buffers = GradientBuffers(
+                self._network.dense_size, min(all_rows, 2 * needed), self.config.dim
+            )
+        return self._buffers
