@@ -1,0 +1,1 @@
+"""The paper's experiments, on any log. Each study is a module with `run(lab) -> Result`."""

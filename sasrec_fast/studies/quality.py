@@ -1,0 +1,53 @@
+"""The paper's Table III: SASRec beside its rivals, under both protocols."""
+
+from .lab import Lab
+from .result import Dots, Figure, Result, Table
+from .scores import endings, protocol_notes, score
+
+MODELS = ("popularity", "markov", "gru4rec", "gru", "caser", "sasrec")
+_METRICS = ("hr@10", "ndcg@10")
+
+
+def run(lab: Lab) -> Result:
+    jobs = [lab.job(model) for model in lab.options.chosen_models(MODELS)]
+    groups, names = lab.train_seeds(jobs), [job.name for job in jobs]
+    tables, panels, findings = [], [], []
+    for protocol in ("sampled", "full"):
+        hits, gains = ([score(lab, runs, groups[-1], protocol, m) for runs in groups] for m in _METRICS)
+        columns = {"model": "text", "HR@10": "metric", "HR ±": "metric", "NDCG@10": "metric"}
+        columns |= {"NDCG ±": "metric", "against SASRec": "change", "difference ±": "metric"}
+        columns |= {"seed spread": "metric"} if lab.options.seeds > 1 else {}
+        rows = [
+            [name, hit.mean, hit.margin, gain.mean, gain.margin, gain.change, gain.change_margin]
+            + [gain.spread] * (lab.options.seeds > 1)
+            + [endings(runs)]
+            for name, hit, gain, runs in zip(names, hits, gains, groups, strict=True)
+        ]
+        title = f"{protocol.capitalize()} ranking"
+        tables.append(Table(protocol, title, columns | {"epoch kept": "text"}, rows))
+        means, margins = [gain.mean for gain in gains], [gain.margin for gain in gains]
+        panels.append(Dots(title, "test NDCG@10", names, means, margins, baseline=-1))
+        rivals = [
+            (g.change, g.change_margin or 0, n)
+            for n, g in zip(names, gains, strict=True)
+            if g.change is not None
+        ]
+        if rivals:
+            change, margin, name = max(rivals)
+            verdict = "level with" if abs(change) <= margin else "behind" if change > 0 else "ahead of"
+            findings.append(
+                f"{title}: SASRec's NDCG@10 is {means[-1]:.4f}, {verdict} its best rival ({name}) "
+                f"{'at a difference of' if verdict == 'level with' else 'by'} {abs(change):.4f} ± "
+                f"{margin:.4f}."
+            )
+    figure = Figure("ndcg", "NDCG@10 by model", panels, "Bars are 95% intervals over users.")
+    method = [
+        *protocol_notes(lab),
+        f"± is half a 95% interval over users, of the mean over {lab.options.seeds} seed(s). The difference "
+        "is in NDCG@10, paired by user. Seed spread is the standard deviation of NDCG@10 over seeds.",
+        "The Markov chain is SASRec with no blocks, no positions and a separate output table: it sees only "
+        "the last item.",
+        "Caser and GRU4Rec+ have their authors' settings at SASRec's width. The whole-sequence GRU has "
+        "SASRec's length, dropout and batches. No model was tuned for this data.",
+    ]
+    return Result("Quality: SASRec and its rivals", findings, [*tables, figure], method)

@@ -1,0 +1,125 @@
+"""One training: what is asked for, and what is kept of it. Its time is measured elsewhere."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..baselines import TunedLearner
+from ..data import Split
+from ..evaluation import Evaluation
+from ..learner import Learner
+from ..settings import Settings
+from ..training.capacity import free_memory, memory_needed
+from ..training.events import Callback
+from ..training.loop import train
+from ..training.models import check_device, make_learner, own_randomness
+from ..training.outcome import DivergedError
+from .cache import Entry
+
+DONE, DIVERGED, OUT_OF_MEMORY, NOT_RUN = "done", "diverged", "out of memory", "not run"
+_ALLOCATION_FAILURES = ("out of memory", "can't allocate memory", "bad_alloc")
+_WEIGHTS, _RANKS = "weights.", "ranks."
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    settings: Settings
+    tuned: bool = False  # the reference's settings, on the tuned PyTorch network
+
+    def key(self) -> dict[str, Any]:
+        """A name changes no result, and neither does the name of the preset that gave the values."""
+        return {"settings": self.settings.to_dict() | {"preset": None}, "tuned": self.tuned}
+
+    def learner(self, items: int, users: int) -> Learner:
+        if not self.tuned:
+            return make_learner(self.settings, items, users)
+        with own_randomness():
+            torch.manual_seed(self.settings.seed)
+            return TunedLearner(self.settings, items, users)
+
+
+@dataclass(frozen=True)
+class Run:
+    job: Job
+    status: str
+    backend: str = ""
+    epochs: int = 0
+    best_epoch: int = 0
+    stopped: str = ""
+    curve: Sequence[Sequence[float]] = ()  # epoch, and validation NDCG@10 under `settings.select`
+    test: Evaluation | None = None
+    weights: dict[str, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, job: Job, entry: Entry) -> "Run":
+        def named(prefix: str) -> dict[str, Tensor]:
+            return {k.removeprefix(prefix): v for k, v in entry.tensors.items() if k.startswith(prefix)}
+
+        facts = dict(entry.facts)
+        if facts.get("test"):
+            ranks = {protocol: np.array(values.numpy()) for protocol, values in named(_RANKS).items()}
+            facts["test"] = Evaluation(ranks=ranks, **facts["test"])
+        return cls(job, **facts, weights=named(_WEIGHTS))
+
+    @property
+    def done(self) -> bool:
+        return self.status == DONE
+
+    @property
+    def best_validation(self) -> float | None:
+        return max((value for _, value in self.curve), default=None)
+
+    def metric(self, protocol: str, metric: str) -> float | None:
+        return None if self.test is None else self.test.metric(protocol, metric)
+
+    def ending(self) -> str:
+        """For a table: the epoch that was kept, out of how many, or why there is none."""
+        if not self.done:
+            return self.status
+        limited = self.stopped == "epochs" and self.epochs > 1 and self.job.settings.schedule == "constant"
+        return f"{self.best_epoch} of {self.epochs}" + " (limit)" * limited
+
+
+def perform(job: Job, split: Split, keep_weights: bool, callback: Callback) -> Entry:
+    settings, items = job.settings, len(split.log.items)
+    free = free_memory(check_device(settings.device))
+    if free is not None and sum(memory_needed(settings, items, split.train).values()) > free:
+        return Entry({"status": OUT_OF_MEMORY}, {})
+    try:
+        learner = job.learner(items, len(split.log.users))
+        outcome = train(learner, split, callbacks=[callback])
+    except DivergedError as error:
+        return Entry({"status": DIVERGED, "epochs": len(error.outcome.epochs)}, {})
+    except (MemoryError, RuntimeError) as error:
+        return Entry({"status": failure(error)}, {})
+    test = outcome.test
+    assert test is not None
+    facts = {
+        "status": DONE,
+        "backend": outcome.backend,
+        "epochs": len(outcome.epochs),
+        "best_epoch": outcome.best_epoch,
+        "stopped": outcome.stopped,
+        "curve": [
+            (e.epoch, e.validation[settings.select]["ndcg@10"]) for e in outcome.epochs if e.validation
+        ],
+        "test": {f.name: getattr(test, f.name) for f in fields(test) if f.name != "ranks"},
+    }
+    tensors = {_RANKS + protocol: torch.tensor(ranks) for protocol, ranks in test.ranks.items()}
+    if keep_weights:
+        tensors |= {_WEIGHTS + name: tensor for name, tensor in learner.network.state_dict().items()}
+    return Entry(facts, tensors)
+
+
+def failure(error: Exception) -> str:
+    """The status that an error stands for. Any other error is raised again."""
+    if isinstance(error, FloatingPointError):
+        return DIVERGED
+    if isinstance(error, MemoryError) or any(words in str(error) for words in _ALLOCATION_FAILURES):
+        return OUT_OF_MEMORY
+    raise error

@@ -1,0 +1,65 @@
+"""Test scores over users and over seeds."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .lab import Lab
+from .runs import Run
+
+_Z_95 = 1.96
+
+
+class Score(NamedTuple):
+    """All None where no run finished."""
+
+    mean: float | None = None
+    margin: float | None = None  # half the 95% interval over users
+    spread: float | None = None  # the standard deviation over seeds
+    change: float | None = None  # from the baseline, on the same cases
+    change_margin: float | None = None
+
+
+def score(lab: Lab, runs: Sequence[Run], baseline: Sequence[Run], protocol: str, metric: str) -> Score:
+    """`runs` are one model's seeds."""
+    values, others = (_values(group, protocol, metric) for group in (runs, baseline))
+    if not len(values):
+        return Score()
+    cases = values.mean(0)
+    users = lab.split.test.sample(len(cases)).users
+    spread = float(values.mean(1).std(ddof=1)) if len(values) > 1 else None
+    found = Score(float(cases.mean()), margin(cases, users), spread)
+    if runs is baseline or not len(others):
+        return found
+    differences = cases - others.mean(0)
+    return found._replace(change=float(differences.mean()), change_margin=margin(differences, users))
+
+
+def margin(values: np.ndarray, users: np.ndarray) -> float | None:
+    """Half the 95% interval of the mean. One user's cases are not independent, so they count together."""
+    owners = np.unique(users, return_inverse=True)[1]
+    totals = np.bincount(owners, values - values.mean())
+    if len(totals) < 2:
+        return None
+    return float(_Z_95 * np.sqrt(len(totals) * totals.var(ddof=1)) / len(values))
+
+
+def endings(runs: Sequence[Run]) -> str:
+    return "; ".join(dict.fromkeys(run.ending() for run in runs))
+
+
+def protocol_notes(lab: Lab) -> list[str]:
+    seen = (
+        "that the user has not had" if lab.base.exclude_seen else "(seen ones too, as this log has repeats)"
+    )
+    return [
+        f"Sampled ranks the target among 100 random items {seen}, as the paper does. Full ranks it among all "
+        "such items. Every model meets the same cases and the same random items.",
+        f"The epoch that is kept has the best {lab.base.select} NDCG@10 on validation; test is scored once, "
+        "with it. '(limit)' marks a run that reached its last epoch before its patience ran out.",
+    ]
+
+
+def _values(runs: Sequence[Run], protocol: str, metric: str) -> np.ndarray:
+    return np.array([run.test.values(protocol, metric) for run in runs if run.test is not None])
