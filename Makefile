@@ -30,7 +30,7 @@ bench: setup
 gpu-check:
 	@if $(PYTHON) -c 'import torch, triton, numpy; assert torch.cuda.is_available()' 2>/dev/null; \
 	then python=$(PYTHON); else $(MAKE) $(VENV)/.tools || exit; python=$(BIN)/python; fi; \
-	$$python -m sasrec_fast.gpu_check $(ARGS)
+	$$python -m benchmarks.gpu_check $(ARGS)
 
 sanitize check-clang check-no-openmp: $(VENV)/.tools
 	scripts/check-build $(BIN)/python $(@:check-%=%) $(ARGS)

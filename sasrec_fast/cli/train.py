@@ -1,5 +1,6 @@
 """sasrec-fast train"""
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -39,19 +40,33 @@ def command(
     """Train a model on DATA, choose its epoch on validation events, and score it once on test events."""
     from ..recommender import Recommender
     from ..recommender.storage import check_destination
+    from ..training.distributed import processes
     from .progress import ProgressDisplay
 
     preset, overrides = overrides_from(flags)
     model = Recommender(preset, **overrides)
     check_destination(out)
     start_from = None if old is None else Recommender.load(old)
-    split = data_flags.split(data, catalogue=start_from.items if start_from else None, grow=True)
-    log = split.log
-    note(f"{log.histories.events:,} events, {len(log.users):,} users, {len(log.items):,} items")
-    if start_from:
-        note(f"continuing {old}, with {len(log.items) - len(start_from.items):,} new items")
-    with ProgressDisplay() as display:
-        model.fit(split, out=out, resume=resume, start_from=start_from, items=titles, callbacks=[display])
+    with processes(overrides.get("device", "cpu")) as team, ProgressDisplay() as display:
+        quiet = team is not None and team.rank > 0
+        if quiet:
+            warnings.simplefilter("ignore")
+        split = data_flags.split(
+            data, catalogue=start_from.items if start_from else None, grow=True, quiet=quiet
+        )
+        log = split.log
+        if not quiet:
+            note(f"{log.histories.events:,} events, {len(log.users):,} users, {len(log.items):,} items")
+            if start_from:
+                note(f"continuing {old}, with {len(log.items) - len(start_from.items):,} new items")
+            if team:
+                note(f"{team.size} processes share each batch")
+        callbacks = [] if quiet else [display]
+        model.fit(
+            split, out=out, resume=resume, start_from=start_from, items=titles, callbacks=callbacks, team=team
+        )
+    if quiet:
+        return
     report = model.report | {"popularity": popularity_test(split, model.settings)}
     if as_json:
         print_json(report)

@@ -16,6 +16,7 @@ from ..settings import MACHINE_SETTINGS, NETWORK_SETTINGS, Settings
 from ..training import loop, presets
 from ..training.capacity import check_disk, check_memory
 from ..training.checkpoint import Checkpoint, fingerprint
+from ..training.distributed import processes_sharing
 from ..training.events import Callback
 from ..training.models import make_learner, settings_from
 from ..training.outcome import DivergedError, Outcome
@@ -56,8 +57,11 @@ class Fitting:
                 return
         else:
             self.settings = self._resumed_settings(stored) if stored else self._new_settings()
-        check_memory(self.settings, len(self.split.log.items), self.split.train)
-        if self.out and self.workspace and not stored:
+        sharing = processes_sharing(self.team, self.settings.device)
+        check_memory(self.settings, len(self.split.log.items), self.split.train, sharing)
+        if self.team is not None:
+            self.team.join(np.zeros(0))  # no rank allocates until all have measured what is free
+        if self.out and self.workspace and self.writes and not stored:
             check_disk(self.settings, len(self.split.log.items), self.out)
             if self.resume:
                 warnings.warn(

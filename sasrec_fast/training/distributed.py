@@ -1,6 +1,8 @@
 """The processes that `torchrun` starts, as one team: gloo between CPUs, NCCL between GPUs."""
 
+import json
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -11,7 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import InputError, SASRecError
+from ..learner import Processes
 from ..ops.adam import Gradients
+from .models import check_device
 
 TIMEOUT_SETTING = "SASREC_FAST_PEER_TIMEOUT"
 _TIMEOUT_SECONDS = 600
@@ -21,29 +25,45 @@ class PeerError(SASRecError):
     """Another process of the run died, or did not answer in time."""
 
 
-def own_device(name: str) -> str:
-    """Under torchrun, plain `cuda` is the GPU with this process's number on its machine."""
-    return f"cuda:{os.environ['LOCAL_RANK']}" if name == "cuda" and "LOCAL_RANK" in os.environ else name
-
-
 @contextmanager
-def processes(device: torch.device) -> Iterator["ProcessTeam | None"]:
-    """The team that torchrun's environment describes, or None for a process alone."""
+def processes(device: str = "cpu") -> Iterator["ProcessTeam | None"]:
+    """The team that torchrun's environment describes, or None for a process alone.
+
+    Inside, plain `cuda` is the GPU that has this process's number on its machine.
+    """
     if os.environ.get("WORLD_SIZE", "1") == "1" or "RANK" not in os.environ:
         yield None
         return
-    if dist.is_initialized():  # the caller's own group
-        yield ProcessTeam(device)
+    own = check_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device)
+    if own.type == "cuda":
+        torch.cuda.set_device(own)
+    if dist.is_initialized():  # the caller's own group, which outlives the run
+        yield ProcessTeam(own)
         return
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     timeout = _timeout()
     with _reaching_peers("did not all arrive"):
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+        dist.init_process_group("nccl" if own.type == "cuda" else "gloo", timeout=timeout)
     try:
-        yield ProcessTeam(device)
+        yield ProcessTeam(own)
     finally:
         dist.destroy_process_group()
+
+
+def check_agreement(team: Processes, facts: dict[str, object]) -> None:
+    """Ranks that start from different places would train on, and never notice."""
+    digests = [zlib.crc32(json.dumps(fact, sort_keys=True).encode()) for fact in facts.values()]
+    everyones = team.join(np.array(digests, np.int64)).reshape(team.size, len(facts))
+    for what, column in zip(facts, everyones.T, strict=True):
+        if (others := np.flatnonzero(column != column[0])).size:
+            raise InputError(
+                f"ranks 0 and {others[0]} differ in their {what}. Give every machine the same command and "
+                "DATA, and for --resume the same files at --out: a shared folder, or a copy of rank 0's"
+            )
+
+
+def processes_sharing(team: Processes | None, device: str) -> int:
+    """How many processes draw on the memory of this one's device."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if team is not None and device == "cpu" else 1
 
 
 class ProcessTeam:
@@ -74,7 +94,7 @@ class ProcessTeam:
 
     def _gather(self, part: Tensor, room: int) -> tuple[Tensor, int]:
         """All ranks' parts end to end, and the longest's length. One exchange if each fits in `room`."""
-        head = torch.tensor([part.shape[0]], device=self.device).view(part.dtype)
+        head = torch.tensor([part.shape[0]], device=part.device).view(part.dtype)
         room += -room % head.shape[0]  # so that every rank's length can be read in place
         message = torch.cat([head, part[:room], part.new_zeros(max(0, room - part.shape[0]))])
         messages = message.new_empty(self.size, message.shape[0])

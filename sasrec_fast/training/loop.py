@@ -17,6 +17,7 @@ from ..errors import InputError
 from ..evaluation import Evaluation, Evaluator, evaluate
 from ..learner import Learner, Processes
 from .checkpoint import Checkpoint, Progress, State, fingerprint
+from .distributed import check_agreement
 from .events import Callback, Epoch, Event, Started, Steps
 from .interrupts import deferred_interrupt
 from .models import all_finite, own_randomness
@@ -76,6 +77,10 @@ class _Run:
     def train(self, interrupt: threading.Event) -> str:
         self.learner.begin(self.split.train, self.team)
         self.resume()
+        if self.team is not None:
+            settings = self.settings.to_dict() | {"backend": None, "device": None}
+            facts = {"data": fingerprint(self.split), "settings": settings, "checkpoint": self.progress.step}
+            check_agreement(self.team, facts)
         self.tell(self.started())
         progress = self.progress
         while len(progress.epochs) < self.last_epoch:
@@ -109,7 +114,8 @@ class _Run:
             if not finite:
                 return False
             progress.losses += losses
-            self.piece_steps = max(1, min(8 * self.piece_steps, int(_PIECE_SECONDS * len(losses) / seconds)))
+            affordable = self.largest(int(_PIECE_SECONDS * len(losses) / seconds))
+            self.piece_steps = max(1, min(8 * self.piece_steps, affordable))
             self.tell(Steps(epoch, len(progress.losses), len(rates), math.fsum(losses) / len(losses)))
             if len(progress.losses) < len(rates):
                 self.pause(interrupt, epoch_ended=False)
@@ -228,13 +234,15 @@ class _Run:
     def tell(self, event: Event) -> bool:
         """Whether a callback, on any rank, asked to stop."""
         stop = [callback(event) is True for callback in self.callbacks].count(True)
-        if self.team is not None and isinstance(event, Epoch):
-            stop = int(self.team.join(np.array([stop], np.int32)).sum())
-        return stop > 0
+        return (self.largest(stop) if isinstance(event, Epoch) else stop) > 0
+
+    def largest(self, own: int) -> int:
+        """Over all ranks: they must take every decision alike, or one would wait for the others in vain."""
+        return own if self.team is None else int(self.team.join(np.array([own], np.int64)).max())
 
     def pause(self, interrupt: threading.Event, epoch_ended: bool) -> None:
         """A point between steps, where a checkpoint may be written and Ctrl-C takes effect."""
-        checkpoint, pressed = self.checkpoint, interrupt.is_set()
+        checkpoint, pressed = self.checkpoint, self.largest(interrupt.is_set())
         writes = self.team is None or self.team.rank == 0
         if checkpoint is not None and writes and (epoch_ended or self.learner.resumes_within_epoch):
             size = sum(tensor.nbytes for tensor in self.weights.values())

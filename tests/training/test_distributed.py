@@ -1,0 +1,221 @@
+"""Several processes on loopback. Starting one takes seconds, so each test makes its processes count."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+from safetensors.torch import load_file
+
+from sasrec_fast import InputError
+from sasrec_fast.cli import main
+from sasrec_fast.data import Shape, generate, write_csv
+from sasrec_fast.ops.adam import Gradients
+from sasrec_fast.training.distributed import TIMEOUT_SETTING, check_agreement, processes
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+
+PATIENCE = 120  # seconds; only a hang takes this long
+# 41 users in batches of 8 leave one window for the last, so some rank's share of it is empty. Adam's epsilon
+# is large, or it would magnify the rounding that differs with the number of processes.
+SETTINGS = {"preset": "paper-sparse", "dim": 8, "blocks": 1, "max_len": 12, "batch_size": 8, "dropout": 0.3}
+SETTINGS |= {"lr": 0.01, "adam_eps": 1e-3, "activation": "gelu", "patience": 0}
+TRAIN = ["--json", *(f"--set={name}={value}" for name, value in SETTINGS.items())]
+
+
+@pytest.fixture(scope="module")
+def log(tmp_path_factory):
+    path = tmp_path_factory.mktemp("log") / "events.csv"
+    write_csv(generate(Shape(users=41, items=60, events=500, shortest=5)), path)
+    return path
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.fixture
+def start():
+    """Starts a Python process, and ends it with the test."""
+    started = []
+
+    def one(*arguments, **environment):
+        environment |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
+        process = subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            env=os.environ | {name: str(value) for name, value in environment.items()},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        started.append(process)
+        return process
+
+    yield one
+    for process in started:
+        process.terminate()  # which torchrun passes on to its workers
+        process.send_signal(signal.SIGCONT)
+        process.communicate(timeout=PATIENCE)
+
+
+@pytest.fixture
+def workers(start):
+    """Ranks with the environment that torchrun gives, but with no agent to stop the others when one dies."""
+
+    def team(size, *arguments, **environment):
+        environment |= {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+        return [start(*arguments, RANK=rank, **environment) for rank in range(size)]
+
+    return team
+
+
+def finished(process, status=0):
+    output, errors = process.communicate(timeout=PATIENCE)
+    assert process.returncode == status, errors
+    assert "Traceback" not in errors
+    return output, errors
+
+
+def alone(log, out, *flags):
+    result = CliRunner().invoke(main, ["train", str(log), "--out", str(out), *TRAIN, *map(str, flags)])
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def assert_same_run(report, folder, expected, expected_folder):
+    assert report["loss"] == pytest.approx(expected["loss"], rel=1e-5)
+    assert report["best_epoch"] == expected["best_epoch"]
+    assert (report["validation"], report["test"]) == (expected["validation"], expected["test"])
+    weights = (load_file(next(path.glob("weights*.safetensors"))) for path in (folder, expected_folder))
+    torch.testing.assert_close(*weights, rtol=1e-4, atol=1e-4)
+
+
+def wait_for(condition, team):
+    for _ in range(PATIENCE * 200):
+        if condition():
+            return
+        assert all(process.poll() is None for process in team), team[0].communicate(timeout=PATIENCE)
+        time.sleep(0.005)
+    pytest.fail("the run never got that far")
+
+
+def test_two_torchrun_nodes_train_as_one_process_does(start, log, tmp_path):
+    flags = ("--epochs", 4, "--eval-every", 1, "--lazy-adam", "--clip", 0.5)
+    launch = ("-m", "torch.distributed.run", "--nnodes", 2, "--nproc-per-node", 1)
+    launch += ("--master-addr", "127.0.0.1", "--master-port", free_port())
+    nodes = [
+        start(*launch, "--node-rank", node, "-m", "sasrec_fast", "train", log, "--out", out, *TRAIN, *flags)
+        for node, out in enumerate([tmp_path / "first", tmp_path / "second"])
+    ]
+    (report, progress), (silence, no_progress) = map(finished, nodes)
+    assert "2 processes" in progress and "epoch" not in no_progress and not silence
+    assert [path.name for path in tmp_path.iterdir()] == ["first"]
+    expected = alone(log, tmp_path / "alone", *flags)
+    assert_same_run(json.loads(report), tmp_path / "first", expected, tmp_path / "alone")
+
+
+def test_a_run_outlives_a_killed_worker_a_frozen_one_and_ctrl_c(workers, log, tmp_path):
+    """Each time it resumes on another number of processes, and it ends as an unbroken run does."""
+    out, work = tmp_path / "model", tmp_path / "model.training"
+    command = ("-m", "sasrec_fast", "train", log, "--out", out, *TRAIN, "--eval-every", 0, "--resume")
+    command += ("--epochs", 20_000, "--lr", 0.001)
+
+    def epochs():
+        return len((work / "metrics.jsonl").read_bytes().splitlines())
+
+    def resumed(size, **environment):
+        before = (work / "metrics.jsonl").stat().st_mtime_ns
+        team = workers(size, *command, **environment)
+        wait_for(lambda: (work / "metrics.jsonl").stat().st_mtime_ns > before, team)
+        return team
+
+    team = workers(2, *command)
+    wait_for((work / "checkpoint.safetensors").exists, team)
+    team[1].kill()
+    assert "lost one of their number" in finished(team[0], status=1)[1]
+
+    team = resumed(2, **{TIMEOUT_SETTING: 15})
+    team[1].send_signal(signal.SIGSTOP)  # as silent as a machine whose cable is pulled
+    errors = finished(team[0], status=1)[1]
+    assert "resuming after epoch" in errors and "lost one of their number" in errors
+    team[1].kill()
+
+    team = resumed(3)
+    reached = epochs()
+    wait_for(lambda: epochs() > reached + 1, team)
+    team[2].send_signal(signal.SIGINT)
+    assert all("interrupted" in finished(process, status=130)[1] for process in team)
+
+    flags = ("--eval-every", 0, "--epochs", epochs() + 3, "--lr", 0.001)
+    report, expected = alone(log, out, *flags, "--resume"), alone(log, tmp_path / "alone", *flags)
+    assert report["loss"] != expected["loss"]  # so the sums of several processes are in it
+    assert_same_run(report, out, expected, tmp_path / "alone")
+
+
+def test_what_ranks_exchange(workers):
+    for process in workers(3, __file__):
+        finished(process)
+
+
+def check_exchanges(team):
+    """Run by every rank. Each can work out what the others hold."""
+
+    def gradients(rank, count):
+        random = torch.Generator().manual_seed(100 * count + rank)
+        rows = (torch.randperm(40, generator=random)[: count * rank].sort().values + 2**30).int()
+        values = torch.randn(len(rows), 3, generator=random)
+        return Gradients(rank + 0.5, torch.randn(7, generator=random), rows, values)
+
+    for count in (0, 1, 15, 2, 19, 0):  # past the room kept from the step before, and back
+        shares = [gradients(rank, count) for rank in range(team.size)]
+        table = torch.zeros(40, 3)
+        for share in shares:
+            table[share.rows - 2**30] += share.values
+        total = team.add_up(shares[team.rank])
+        assert total.loss == 4.5 and total.rows.dtype == torch.int32
+        assert (total.rows - 2**30).tolist() == table.any(1).nonzero()[:, 0].tolist()
+        torch.testing.assert_close(total.values, table[total.rows - 2**30])
+        torch.testing.assert_close(total.dense, sum(share.dense for share in shares))
+        everyones = team.join(torch.cat([total.dense, total.values.flatten()]).numpy()).reshape(team.size, -1)
+        assert (everyones == everyones[0]).all()
+
+    poisoned = gradients(team.rank, 1)._replace(loss=np.nan if team.rank == 1 else 1.0)
+    assert np.isnan(team.add_up(poisoned).loss)
+    for dtype, count in ((np.int32, 1000), (np.uint8, 35), (np.float64, 0)):
+        parts = [np.arange(2 * count * rank).astype(dtype)[::2] for rank in range(team.size)]
+        np.testing.assert_array_equal(team.join(parts[team.rank]), np.concatenate(parts), strict=True)
+
+    check_agreement(team, {"settings": {"dim": 8}, "checkpoint": 3})
+    with pytest.raises(InputError, match="ranks 0 and 2 differ in their checkpoint"):
+        check_agreement(team, {"settings": {"dim": 8}, "checkpoint": team.rank // 2})
+
+
+def test_a_peer_that_never_arrives(monkeypatch, log, tmp_path):
+    environment = {"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    for name, value in environment.items():
+        monkeypatch.setenv(name, str(value))
+    for timeout, message in (("1", "did not all arrive"), ("soon", "whole number of seconds")):
+        monkeypatch.setenv(TIMEOUT_SETTING, timeout)
+        result = CliRunner().invoke(main, ["train", str(log), "--out", str(tmp_path / "model")])
+        assert result.exit_code == 1 and message in result.stderr
+
+
+def test_a_process_alone_has_no_team(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    monkeypatch.setenv("RANK", "0")
+    with processes() as team:
+        assert team is None
+
+
+if __name__ == "__main__":
+    with processes() as own_team:
+        check_exchanges(own_team)
