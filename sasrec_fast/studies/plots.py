@@ -25,6 +25,8 @@ _STYLE: Any = {
     "axes.titlesize": 12,
     "axes.spines.top": False,
     "axes.spines.right": False,
+    "figure.constrained_layout.h_pad": 0.1,
+    "figure.constrained_layout.w_pad": 0.1,
     "grid.color": "#e4e4e4",
     "text.parse_math": False,  # a $ in a name is a $
     "text.usetex": False,
