@@ -1,0 +1,226 @@
+# mypy: allow-untyped-defs
+"""Adam on every parameter in two launches: the gradient's norm, then the update, which also clears it.
+
+Item tables have gradient buffers of their own size, which are zero between steps. Given the ids that a step
+touched, only those rows are visited: each id has a claim, and the one entry that holds it does the row.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import Run, cdiv, kernel
+from .primitives import INFINITY, in_table, load, lookup, only_if, span, store, zeros
+from .tiles import BLOCK
+
+# At most this many partial sums, added in a fixed order: every process gets the same norm.
+PARTS = 256
+_PARTS = tl.constexpr(PARTS)
+_BLOCK = tl.constexpr(BLOCK)
+# Fields of a step's scalars, and of what is recorded about it.
+LOSS, PER_TARGET, RATE, FIRST_CORRECTION, SECOND_CORRECTION = (tl.constexpr(field) for field in range(5))
+RECORD = ("loss", "norm", "applied")
+
+
+@kernel
+def claim_kernel(ids_ptr, entries, claims_ptr, table_rows):
+    index = span(tl.program_id(0) * _BLOCK, entries, _BLOCK)
+    ids = in_table(lookup(ids_ptr, index), table_rows)
+    tl.atomic_xchg(claims_ptr + ids, index, mask=(index >= 0) & (ids >= 0), sem="relaxed")
+
+
+@triton.jit
+def _rows(piece, ids_ptr, claims_ptr, has_ids, entries, table_rows, TILE: tl.constexpr):
+    index = span(piece * TILE.rows, entries, TILE.rows)
+    rows = index
+    if has_ids:
+        rows = only_if(index >= 0, in_table(lookup(ids_ptr, index), table_rows))
+        rows = only_if(lookup(claims_ptr, rows) == index, rows)
+    return rows
+
+
+@triton.jit
+def _in_second(rows, table, table_rows):
+    """Rows of either table, in the numbering that gradients and moments share."""
+    return only_if(rows >= 0, rows + table * table_rows)
+
+
+@kernel
+def squares_kernel(
+    halted_ptr, scalars_ptr, parts_ptr, slots_ptr, d_dense_ptr, d_tables_ptr, ids_ptr, claims_ptr,
+    parts, size, has_ids, entries, tables, table_rows, width, TILE: tl.constexpr,
+):  # fmt: skip
+    part = tl.program_id(0)
+    per_target = tl.load(scalars_ptr + PER_TARGET)
+    dense = tl.full((_BLOCK,), 0.0, tl.float32)
+    for start in range(part * _BLOCK, size, parts * _BLOCK):
+        index = span(start, size, _BLOCK)
+        gradient = lookup(d_dense_ptr, only_if(index >= 0, lookup(slots_ptr, index))) * per_target
+        dense += gradient * gradient
+    total = zeros(TILE)
+    for piece in range(part, tl.cdiv(entries, TILE.rows), parts):
+        rows = _rows(piece, ids_ptr, claims_ptr, has_ids, entries, table_rows, TILE)
+        for table in range(0, tables):
+            for start in range(0, width, TILE.columns):
+                columns = start + tl.arange(0, TILE.columns)
+                values = load(d_tables_ptr, _in_second(rows, table, table_rows), columns, width) * per_target
+                total += values * values
+    tl.store(parts_ptr + part, tl.sum(dense) + tl.sum(total))
+    if part == 0:
+        # A copy, as the update reads this flag in every program and sets it in one.
+        tl.store(parts_ptr + _PARTS, tl.load(halted_ptr))
+
+
+@triton.jit
+def _updated(value, gradient, mean, square, shrink, scalars_ptr, mean_share, square_share, eps):
+    mean += (gradient - mean) * mean_share
+    square += (gradient * gradient - square) * square_share
+    spread = tl.sqrt_rn(square / tl.load(scalars_ptr + SECOND_CORRECTION)) + eps
+    stride = tl.load(scalars_ptr + RATE) / tl.load(scalars_ptr + FIRST_CORRECTION)
+    return value * shrink - stride * mean / spread, mean, square
+
+
+@triton.jit
+def _update_rows(
+    table_ptr, rows, shared_rows, d_tables_ptr, means_ptr, squares_ptr, width, lazy, applied, scale,
+    shrink, scalars_ptr, mean_share, square_share, eps, TILE: tl.constexpr,
+):  # fmt: skip
+    changed = (rows >= 0) & applied
+    if lazy:
+        nonzero = tl.full((TILE.rows, TILE.columns), 0, tl.int32)
+        for start in range(0, width, TILE.columns):
+            nonzero += (load(d_tables_ptr, shared_rows, start + tl.arange(0, TILE.columns), width) != 0).to(
+                tl.int32
+            )
+        changed &= tl.sum(nonzero, 1) > 0
+    own, shared = only_if(changed, rows), only_if(changed, shared_rows)
+    for start in range(0, width, TILE.columns):
+        columns = start + tl.arange(0, TILE.columns)
+        value, mean, square = _updated(
+            load(table_ptr, own, columns, width), load(d_tables_ptr, shared, columns, width) * scale,
+            load(means_ptr, shared, columns, width), load(squares_ptr, shared, columns, width),
+            shrink, scalars_ptr, mean_share, square_share, eps,
+        )  # fmt: skip
+        tl.debug_barrier()
+        store(table_ptr, own, columns, width, value)
+        store(means_ptr, shared, columns, width, mean)
+        store(squares_ptr, shared, columns, width, square)
+        store(d_tables_ptr, shared_rows, columns, width, zeros(TILE))
+
+
+@kernel
+def adam_kernel(
+    halted_ptr, scalars_ptr, parts_ptr, slots_ptr, d_dense_ptr, d_tables_ptr, ids_ptr, claims_ptr,
+    parts, size, has_ids, entries, tables, table_rows, width, cursor_ptr, records_ptr, dense_ptr, dense_moments_ptr,
+    first_table_ptr, second_table_ptr, table_moments_ptr,
+    decayed, mean_share, square_share, eps, weight_decay, clip, lazy, TILE: tl.constexpr,
+):  # fmt: skip
+    per_target = tl.load(scalars_ptr + PER_TARGET)
+    loss = tl.load(scalars_ptr + LOSS) * per_target
+    norm = tl.sqrt_rn(tl.sum(lookup(parts_ptr, span(0, parts, _PARTS))))
+    applied = (tl.abs(loss) + norm < INFINITY) & (tl.load(parts_ptr + _PARTS) == 0)
+    scale = per_target * tl.where((clip > 0) & (clip < norm), clip / norm, 1.0)
+    shrink = 1 - tl.load(scalars_ptr + RATE) * weight_decay
+    program, dense_programs = tl.program_id(0), tl.cdiv(size, _BLOCK)
+    if program == 0:
+        step = tl.load(cursor_ptr)
+        tl.debug_barrier()
+        tl.store(cursor_ptr, step + 1)
+        tl.store(halted_ptr, tl.where(applied, 0.0, 1.0))
+        tl.store(records_ptr + 3 * step, loss)
+        tl.store(records_ptr + 3 * step + 1, norm)
+        tl.store(records_ptr + 3 * step + 2, tl.where(applied, 1.0, 0.0))
+    if program < dense_programs:
+        index = span(program * _BLOCK, size, _BLOCK)
+        slots = only_if(index >= 0, lookup(slots_ptr, index))
+        value, mean, square = _updated(
+            lookup(dense_ptr, slots), lookup(d_dense_ptr, slots) * scale,
+            lookup(dense_moments_ptr, index), lookup(dense_moments_ptr + size, index),
+            tl.where(slots < decayed, shrink, 1.0), scalars_ptr, mean_share, square_share, eps,
+        )  # fmt: skip
+        tl.debug_barrier()
+        tl.store(dense_ptr + slots, value, mask=(index >= 0) & applied)
+        tl.store(dense_moments_ptr + index, mean, mask=(index >= 0) & applied)
+        tl.store(dense_moments_ptr + size + index, square, mask=(index >= 0) & applied)
+        tl.store(d_dense_ptr + slots, 0.0, mask=index >= 0)
+    else:
+        rows = _rows(program - dense_programs, ids_ptr, claims_ptr, has_ids, entries, table_rows, TILE)
+        squares_ptr = table_moments_ptr + tables.to(tl.int64) * table_rows * width
+        _update_rows(
+            first_table_ptr, rows, rows, d_tables_ptr, table_moments_ptr, squares_ptr, width, lazy, applied,
+            scale, shrink, scalars_ptr, mean_share, square_share, eps, TILE,
+        )  # fmt: skip
+        if tables > 1:
+            _update_rows(
+                second_table_ptr, rows, _in_second(rows, 1, table_rows), d_tables_ptr, table_moments_ptr,
+                squares_ptr, width, lazy, applied, scale, shrink, scalars_ptr, mean_share, square_share, eps, TILE,
+            )  # fmt: skip
+
+
+class State(NamedTuple):
+    """All float32. Dense number i, with moments [:, i], lies at `slots[i]` of `dense` and `d_dense`."""
+
+    dense: Tensor
+    d_dense: Tensor
+    slots: Tensor  # int32
+    decayed: int  # weight decay applies to the slots below this
+    dense_moments: Tensor
+    tables: list[Tensor]  # one or two, [V + 1, D]
+    d_tables: Tensor  # their rows end to end
+    table_moments: Tensor
+
+
+class Progress(NamedTuple):
+    """What the device keeps of a run of steps, so that the host need not look until it is over."""
+
+    cursor: Tensor  # int64 [1]: the next step's row of `records`
+    halted: Tensor  # float32 [1]: once a step is not finite, none changes anything
+    records: Tensor  # float32 [steps, RECORD]
+
+    @classmethod
+    def of(cls, steps: int, device: torch.device) -> "Progress":
+        cursor = torch.zeros(1, dtype=torch.int64, device=device)
+        return cls(
+            cursor, *(torch.zeros(shape, dtype=torch.float32, device=device) for shape in (1, (steps, 3)))
+        )
+
+    def restart(self, halted: bool = False) -> None:
+        self.cursor.zero_()
+        self.halted.fill_(halted)
+        self.records.zero_()
+
+
+class Update:
+    def __init__(
+        self, state: State, betas: tuple[float, float], eps: float, decay: float, clip: float, lazy: bool
+    ) -> None:
+        self.state, self.lazy = state, lazy
+        self.options = (state.decayed, 1 - betas[0], 1 - betas[1], eps, decay, clip, int(lazy))
+        self.run = Run(state.dense, *state.tables[0].shape)
+        self.parts = self.run.new(PARTS + 1)
+        self.claims = self.run.new(self.run.tokens * lazy, dtype=torch.int32)
+
+    def __call__(self, scalars: Tensor, progress: Progress, ids: Tensor | None) -> None:
+        """`ids`, if known, include every row of either table that has a gradient."""
+        state, run, tile = self.state, self.run, self.run.tile("rows")
+        rows, size = run.tokens, len(state.slots)
+        if ids is not None and self.lazy and 0 < len(ids) < rows:
+            run.launch(claim_kernel, (cdiv(len(ids), BLOCK),), ids, len(ids), self.claims, rows)
+        else:
+            ids = None
+        entries = rows if ids is None else len(ids)
+        parts = min(PARTS, cdiv(entries, 2 * tile.rows) + cdiv(size, 16 * BLOCK))
+        shared = (
+            progress.halted, scalars, self.parts, state.slots, state.d_dense, state.d_tables,
+            run.optional(ids, torch.int32), self.claims, parts, size, int(ids is not None), entries, len(state.tables),
+            rows, run.dim,
+        )  # fmt: skip
+        run.launch(squares_kernel, (parts,), *shared, TILE=tile)
+        run.launch(
+            adam_kernel, (cdiv(size, BLOCK) + cdiv(entries, tile.rows),), *shared, progress.cursor,
+            progress.records, state.dense, state.dense_moments, state.tables[0], state.tables[-1],
+            state.table_moments, *self.options, TILE=tile,
+        )  # fmt: skip

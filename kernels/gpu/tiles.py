@@ -1,0 +1,57 @@
+"""Tile sizes. They are fixed: an autotuner would run kernels that add in place more than once.
+
+No matrix product has more than 32 result rows, which keeps Hopper's wgmma instructions out of the machine
+code; several Triton and ptxas releases miscompile them. The sizes were chosen to compile without spills,
+not by timing.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A program's piece of a result is `rows` by `columns`; products advance `depth` terms at a time."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int = 4
+    precision: str = "ieee"  # of float32 products
+
+
+# By kind of kernel, then arithmetic. Kernels walk along rows a tile at a time, so width does not enter.
+TILES = {
+    "linear": {"half": Tile(32, 64, 64), "tf32": Tile(32, 64, 32), "fp32": Tile(32, 64, 16)},
+    # Tiles of `rows` by `rows` scores, and `columns` of what they weigh.
+    "pairs": {"half": Tile(32, 64, 64), "tf32": Tile(32, 64, 32), "fp32": Tile(32, 32, 16)},
+    "weight_gradient": {"half": Tile(32, 64, 64), "tf32": Tile(32, 64, 32), "fp32": Tile(32, 64, 16)},
+    "rows": dict.fromkeys(("half", "tf32", "fp32"), Tile(16, 64, 16)),
+}
+
+# Kernels that gather table rows hold them whole, this many numbers at a time.
+GATHERED = 1024
+WIDEST = 2048
+# Tokens that one program sums a weight's gradient over before it adds to the total.
+TOKENS_PER_SUM = 512
+# A grid that may be cut freely aims for this many programs: several for each multiprocessor.
+PROGRAMS = 1024
+# Entries per program, in kernels with no tile.
+BLOCK = 256
+
+
+def tile_for(kind: str, dtype: torch.dtype, tf32: bool = False) -> Tile:
+    if dtype != torch.float32:
+        return TILES[kind]["half"]
+    if tf32 and kind != "rows":
+        return replace(TILES[kind]["tf32"], precision="tf32")
+    return TILES[kind]["fp32"]
+
+
+def gather_tile(dim: int, ids_per_token: int) -> Tile:
+    """`rows` tokens by `depth` ids of each by `columns` features."""
+    columns = max(64, 1 << (dim - 1).bit_length())
+    together = max(1, GATHERED // columns)
+    depth = min(together, 8) if ids_per_token >= 8 else 1
+    return Tile(together // depth, columns, depth)
