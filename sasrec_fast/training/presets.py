@@ -30,6 +30,7 @@ PRESETS: dict[str, Values] = {
 }
 PRESET_NAMES = ("auto", *PRESETS)
 
+_MANY_NEGATIVES = ("gbce", "sampled-softmax")
 DENSE_FROM = 40  # training events a user
 REPEATS_COMMON_FROM = 0.1  # the share of training events that repeat one of the same user's
 LAZY_FROM = 100_000  # items
@@ -67,14 +68,13 @@ def resolve(split: Split, preset: str = "auto", **overrides: Any) -> Settings:
     if model not in SASREC_MODELS:
         chosen = {"select": chosen.get("select", Settings.select)}
     following = {"exclude_seen": shape.repeat_share < REPEATS_COMMON_FROM, **sample_sizes(split)}
-    values = following | dict(learner_class(model).defaults) | chosen | {"preset": preset} | overrides
+    values = following | dict(learner_class(model).defaults) | chosen | {"preset": preset}
+    values |= _implied(values, overrides, model) | overrides
     values.setdefault("unseen_negatives", values["exclude_seen"])
-    if model == "sasrec" and preset not in ("paper-dense", "paper-sparse"):
-        values.setdefault("sharing", _sharing(values))
+    if model == "sasrec" and values.get("loss") in _MANY_NEGATIVES:
+        values.setdefault("sharing", "sequence")  # many negatives are cheap only as a matrix product
     if model == "sasrec":
         values.setdefault("lazy_adam", shape.items >= LAZY_FROM and values.get("loss") != "softmax")
-    if "negatives" not in overrides and model in SASREC_MODELS and values.get("loss") in ("bce", "bpr"):
-        values["negatives"] = 1
     return settings_from(values)
 
 
@@ -114,6 +114,14 @@ def sample_sizes(split: Split) -> Values:
     }
 
 
-def _sharing(values: Values) -> str:
-    """Many negatives are cheap only as a matrix product."""
-    return "position" if values.get("loss") in ("bce", "bpr") else "sequence"
+def _implied(values: Values, overrides: Values, model: str) -> Values:
+    """Keeps the rest of a preset in step with what overrides it."""
+    implied: Values = {}
+    if model in SASREC_MODELS and overrides.get("loss") in ("bce", "bpr"):
+        implied = {"negatives": 1, "sampling": "uniform", "sharing": "position"}
+    elif model in SASREC_MODELS and overrides.get("loss") in _MANY_NEGATIVES:
+        implied = {"negatives": max(values.get("negatives", 1), _BEST["negatives"])}
+    # A short or impatient run still gets enough validations to choose among.
+    gap = values.get("eval_every", Settings.eval_every)
+    gap = min(gap, overrides.get("epochs", 10 * gap) // 10, overrides.get("patience") or gap)
+    return implied | {"eval_every": max(1, gap)}

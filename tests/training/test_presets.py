@@ -33,6 +33,13 @@ def test_overrides_win_and_the_rest_still_fits(split, name):
     assert (settings.select == "sampled") == name.startswith("paper")
 
 
+def test_the_rest_follows_an_override(split):
+    assert resolve(split, "paper-dense", loss="sampled-softmax").negatives > 100
+    assert resolve(split, "paper-dense", epochs=4).eval_every == 1
+    assert resolve(split, "paper-dense", patience=2).eval_every == 2
+    assert resolve(split, "paper-dense", epochs=4, eval_every=0).eval_every == 0
+
+
 def test_a_baseline_keeps_its_own_papers_settings(split):
     assert (
         learner_class("caser").defaults.items()
