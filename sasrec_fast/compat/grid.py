@@ -1,6 +1,8 @@
 """The original's padded batches as packed tokens. In NumPy, where a small op costs a fifth of torch's."""
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -8,6 +10,19 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..packed import Packed, as_ids
+
+P, R = ParamSpec("P"), TypeVar("R")
+
+
+def untraced(function: Callable[P, R]) -> Callable[P, R]:
+    """Keeps torch.compile out of NumPy code. As a decorator, `disable` would load the compiler at import."""
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> R:
+        run = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        return run(*arguments, **keywords)
+
+    return call
 
 
 def id_array(ids: Any, largest: int) -> np.ndarray:

@@ -16,7 +16,7 @@ from ..ops.choice import BACKEND_NAMES, choose
 from ..ops.counters import fresh_key
 from ..ops.weights import Affine, BlockWeights, Weights
 from .gradients import FixedPaddingRow, Recomputed
-from .grid import Grid, beside, id_array, pack_grid
+from .grid import Grid, beside, id_array, pack_grid, untraced
 from .sources import SOURCES
 
 GENERATIONS = (2020, 2024, 2025)
@@ -77,11 +77,13 @@ class SASRec(nn.Module):
         """The back end for the parameters' present device and type."""
         return choose(self.requested_backend, self.item_emb.weight)
 
+    @untraced
     def log2feats(self, log_seqs: Any) -> Tensor:
         """Left-padded ids [B, n] to states [B, n, D], padded positions included."""
         grid, hidden = self._encode(log_seqs)
         return hidden.index_select(0, beside(hidden, grid.tokens())).unflatten(0, grid.shape)
 
+    @untraced
     def forward(self, user_ids: Any, log_seqs: Any, pos_seqs: Any, neg_seqs: Any) -> tuple[Tensor, Tensor]:
         """Each position's score for its item in `pos_seqs` and in `neg_seqs`, both [B, n]."""
         table = self.item_emb.weight
@@ -105,6 +107,7 @@ class SASRec(nn.Module):
         pos_logits, neg_logits = (scores.index_select(0, beside(scores, 2 * tokens + i)) for i in (0, 1))
         return pos_logits.view(shape), neg_logits.view(shape)
 
+    @untraced
     def predict(self, user_ids: Any, log_seqs: Any, item_indices: Any) -> Tensor:
         """The last position's scores [B, I] for `item_indices`, which is [I] or [B, I]."""
         tensors = self._tensors()

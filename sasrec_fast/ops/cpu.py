@@ -15,8 +15,10 @@ from ..packed import Batch, Packed, Ragged
 from . import cpu_arguments as arguments
 from .adam import Adam
 from .backend import Backend, Searcher
+from .checks import check_offsets
 from .cpu_arguments import threads
 from .cpu_step import CpuAdam, CpuStepper
+from .layers import Sequences
 from .losses import WithGradients
 from .native import NativeBackend, Tensors
 from .step import Stepper, StepSettings
@@ -71,6 +73,11 @@ class CpuBackend(NativeBackend):
     def sampled_scores(self, hidden: Tensor, table: Tensor, ids: Tensor) -> Tensor:
         # Shared rows are one plain matrix product, with nothing to fuse.
         return (Backend if ids.ndim == 1 else NativeBackend).sampled_scores(self, hidden, table, ids)
+
+    def last_query_attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -> Tensor:
+        # Only for callers that want gradients: the kernel for it is fused into `last_hidden`.
+        check_offsets(sequences.offsets, k.shape[0], sequences.longest)
+        return super().last_query_attention(q, k, v, sequences)
 
     def hidden(self, weights: Weights, config: SASRecConfig, packed: Packed, key: Tensor | None) -> Tensor:
         if torch.is_grad_enabled() or key is not None or torch.compiler.is_compiling():
@@ -169,7 +176,7 @@ class CpuBackend(NativeBackend):
 
     def _encode(self, weights: Weights, config: SASRecConfig, packed: Packed, last_only: bool) -> Tensor:
         states = empty(packed.offsets.shape[0] - 1 if last_only else packed.items.shape[0], config.dim)
-        arguments.network(weights, config).encode(
+        arguments.kept_network(weights, config).encode(
             arguments.packed_arrays(packed), last_only, states.numpy(), threads()
         )
         return states.to(weights.items.dtype)

@@ -1,10 +1,12 @@
 """The package's own types, as the C++ kernels take them."""
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..config import DROPOUT_SITES, Objective, SASRecConfig
 from ..kernels.cpu.arrays import NO_FLOATS, NO_IDS, floats, ids, ragged
@@ -13,22 +15,14 @@ from ..packed import Batch, Packed
 from .weights import Weights
 
 _LOSS_KINDS = {"bce": "bce", "gbce": "bce", "bpr": "bpr", "sampled-softmax": "softmax", "softmax": "softmax"}
+# By the model's config object, to go when it does. A weak reference to a parameter would break swap_tensors.
+_KEPT = WeakIdKeyDictionary()
 
 
 def network(weights: Weights, config: SASRecConfig) -> Any:
     """It reads contiguous float32 parameters where they lie, so it sees every change to them."""
-    layers = [
-        weights.embedding_norm,
-        *(layer for block in weights.blocks for layer in block),
-        weights.final_norm,
-    ]
-    tensors = [
-        weights.items,
-        weights.positions,
-        *(part for layer in layers for part in layer or (None, None)),
-    ]
     return native().Network(
-        [floats(tensor) for tensor in tensors + weights.tables()[1:]],
+        [floats(tensor) for tensor in _in_order(weights)],
         dim=config.dim,
         heads=config.heads,
         blocks=len(weights.blocks),
@@ -41,6 +35,25 @@ def network(weights: Weights, config: SASRecConfig) -> Any:
         learned_positions=config.positions == "learned",
         zero_pads=config.padding == "zeroed",
     )
+
+
+def kept_network(weights: Weights, config: SASRecConfig) -> Any:
+    """`network`, made again only when a parameter has moved: making one takes longer than a short history."""
+    tensors = [tensor for tensor in _in_order(weights) if tensor is not None]
+    if not all([tensor.dtype is torch.float32 and tensor.is_contiguous() for tensor in tensors]):
+        return network(weights, config)  # of copies, which would go stale
+    key = (native(), [*map(Tensor.data_ptr, tensors)], [*map(Tensor.numel, tensors)])
+    kept = _KEPT.get(config)
+    if kept is None or kept[0] != key:
+        kept = _KEPT[config] = key, network(weights, config)
+    return kept[1]
+
+
+def _in_order(weights: Weights) -> list[Tensor | None]:
+    tensors = [weights.items, weights.positions]
+    for layer in (weights.embedding_norm, *chain.from_iterable(weights.blocks), weights.final_norm):
+        tensors += layer or (None, None)
+    return tensors + weights.tables()[1:]
 
 
 def dropout_rates(config: SASRecConfig, training: bool) -> list[float]:

@@ -135,6 +135,12 @@ def test_predict_refuses_a_gradient_at_weights_that_have_changed():
         scores.sum().backward()
 
 
+def test_torch_compile_changes_nothing():
+    model = build()
+    compiled = torch.compile(model, backend="eager")
+    assert_close(*(with_gradients(m, lambda m: m(None, SEQS, POS, NEG)) for m in (compiled, model)))
+
+
 def test_the_generation_follows_args():
     assert SASRec(1, 5, arguments()).config.wiring == "paper"
     assert SASRec(1, 5, arguments(norm_first=False)).config.wiring == "post"

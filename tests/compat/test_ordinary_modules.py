@@ -88,6 +88,31 @@ def test_an_edit_of_any_weight_shows_in_the_next_call(make):
         assert_close(run(model), run(exact), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("graph", [True, False])
+def test_predictions_follow_every_way_of_changing_a_weight(make, graph):
+    """The cpu back end keeps its view of the weights between such calls."""
+
+    def predict(model):
+        with torch.set_grad_enabled(graph):
+            is_drop_in = isinstance(model, compat.SASRec)
+            return model.predict(None, SEQS, [1, 2]) if is_drop_in else model.user_vectors(SEQS)
+
+    model = make().eval()
+    table, square = (next(p for p in model.parameters() if p.shape == shape) for shape in [(10, 8), (8, 8)])
+    for change in (
+        lambda: table.data.mul_(2),
+        lambda: setattr(table, "data", table.data + 1),
+        lambda: setattr(square, "data", square.data.T),
+        lambda: square.data.mul_(2),
+        lambda: model.load_state_dict(make().state_dict(), assign=True),
+        lambda: model.share_memory().get_parameter(next(iter(model.state_dict()))).data.mul_(2),
+    ):
+        before = predict(model)
+        change()
+        assert torch.equal(predict(model), predict(copy.deepcopy(model)))
+        assert not torch.equal(predict(model), before)
+
+
 def test_frozen_parameters_get_no_gradient_and_change_no_other(make):
     whole = make()
     loss(whole).backward()
