@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from sasrec_fast.studies.machine import describe
+
 from .harness import datasets, machine, tables, verdict
 from .harness.case import Case
 
@@ -99,7 +101,7 @@ def case(benchmark, request, threads, tiny):
 def pytest_terminal_summary(terminalreporter, config):
     if not config.stash.get(_ROWS, None):
         return
-    facts = machine.describe() | {"peak_gflops": max(config.stash[_PEAKS])}
+    facts = describe() | {"peak_gflops": max(config.stash[_PEAKS]), "peak_readings": config.stash[_PEAKS]}
     rows = verdict.judged(config.stash[_ROWS], facts["peak_gflops"])
     modes = {mode: config.getoption(mode) for mode in ("full", "tiny")}
     path = Path(config.getoption("results"))

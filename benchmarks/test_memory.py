@@ -24,7 +24,7 @@ def test_train_command(case, dataset, model, tmp_path):
 
 def test_full_softmax_step(case, tiny):
     """Of the growth with tokens, the part that also grows with items. Stored logits would make it 4 bytes."""
-    sequences, items = ((1, 2), (1_000, 2_000)) if tiny else ((16, 64), (4_000, 32_000))
+    sequences, items = ((1, 2), (1_000, 2_000)) if tiny else ((64, 256), (4_000, 16_000))
     growth = []
     for catalogue in items:
         steps = json.loads(run_python("-m", "benchmarks.harness.step_memory", catalogue, *sequences)[0])

@@ -1,7 +1,6 @@
-"""What the machine is, how fast it can multiply, and how much memory a command takes on it."""
+"""How fast the machine can multiply, and how much memory a command takes on it."""
 
 import os
-import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -21,22 +20,10 @@ sys.exit(code)
 """
 
 
-def describe():
-    facts = {
-        "processor": _processor(),
-        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
-        "threads": torch.get_num_threads(),
-        "torch": torch.__version__,
-        "python": platform.python_version(),
-    }
-    return facts | ({"gpu": torch.cuda.get_device_name()} if torch.cuda.is_available() else {})
-
-
 def peak_gflops():
     """fp32, on torch's threads. None where the C++ kernels, which measure it, are not built."""
     backend = load("cpu")
-    usable = hasattr(backend, "peak_gflops") and not backend.refusal(torch.device("cpu"), torch.float32)
-    return backend.peak_gflops() if usable else None
+    return None if backend.refusal(torch.device("cpu"), torch.float32) else backend.peak_gflops()
 
 
 def run_python(*arguments, env=None):
@@ -47,10 +34,3 @@ def run_python(*arguments, env=None):
     assert done.returncode == 0, done.stderr[-4000:]
     output, _, peak = done.stdout.rstrip().rpartition("\n")
     return output, int(peak) * BYTES_PER_RSS_UNIT / 1e9
-
-
-def _processor():
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return names[0] if names else platform.processor() or platform.machine()

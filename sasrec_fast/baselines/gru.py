@@ -18,12 +18,11 @@ from .stock import ADAM_SETTINGS, LOSS_SETTINGS, Baseline, WindowBaseline
 
 
 class GruNetwork(nn.Module):
-    """One GRU layer. Items share their input and output embedding, and have a bias."""
+    """One GRU layer. An item's row is its embedding, for input and output alike, and then its bias."""
 
     def __init__(self, items: int, dim: int) -> None:
         super().__init__()
-        self.items = nn.Parameter(nn.init.xavier_uniform_(torch.empty(items + 1, dim)))
-        self.item_bias = nn.Parameter(torch.zeros(items + 1))
+        self.items = nn.Parameter(F.pad(nn.init.xavier_uniform_(torch.empty(items + 1, dim)), (0, 1)))
         self.gru = nn.GRU(dim, dim)
         for parameter in self.gru.parameters():
             for gate in parameter.detach().chunk(3):
@@ -36,7 +35,7 @@ class GruNetwork(nn.Module):
         times, slots = spread(running)
         rows = order[slots]
         events = inputs.starts[rows] + times
-        x = cheap_dropout(rows_of(self.items, inputs.values[events].long()), dropout)
+        x = cheap_dropout(rows_of(self.items, inputs.values[events].long())[:, :-1], dropout)
         if x.device.type == "cpu":
             return self._unrolled(x, running.tolist()), rows, events
         return self.gru(PackedSequence(x, running.cpu()))[0].data, rows, events
@@ -73,7 +72,7 @@ class GruBaseline(Baseline):
         return F.pad(states, (0, 1), value=1)
 
     def output_table(self) -> Tensor:
-        return torch.cat([self.network.items, self.network.item_bias[:, None]], 1)
+        return self.network.items
 
     def item_vectors(self) -> Tensor:
         return self.output_table().detach()

@@ -92,33 +92,28 @@ class Gru4RecLearner(GruBaseline):
     def step(self, pairs: Tensor, continues: Tensor, samples: Tensor, rate: float) -> float:
         """One event in each lane. `pairs` is the lanes' inputs, then their targets."""
         lanes, cell = len(continues), list(self.network.gru.parameters())
-        table, bias = self.network.items.detach(), self.network.item_bias.detach()
+        table = self.network.items.detach()
         # An item that is drawn several times is scored once and counted that often.
         rows, columns = _distinct(torch.cat([pairs, samples]), self.items)
         counts = torch.bincount(columns[lanes:], minlength=len(rows)).to(table.dtype)
-        vectors, biases = table.index_select(0, rows), bias.index_select(0, rows)
+        vectors = table.index_select(0, rows)
         x = vectors.index_select(0, columns[:lanes]).requires_grad_()
-        new_state = torch.gru_cell(cheap_dropout(x, self.settings.dropout), self.state * continues, *cell)
-        state = new_state.detach()
-        scores = torch.addmm(biases, state, vectors.T)
-        loss, slopes = bpr_max(scores, columns[lanes : 2 * lanes, None], counts, self.penalty, self.elu)
+        state = torch.gru_cell(cheap_dropout(x[:, :-1], self.settings.dropout), self.state * continues, *cell)
+        user = F.pad(state.detach(), (0, 1), value=1)
+        targets = columns[lanes : 2 * lanes, None]
+        loss, slopes = bpr_max(user @ vectors.T, targets, counts, self.penalty, self.elu)
         if not math.isfinite(loss):
             return math.nan
 
-        x_slopes, *cell_slopes = torch.autograd.grad(new_state, [x, *cell], slopes @ vectors)
-        item_squares, bias_squares, *cell_squares = self.squares.values()
-        vector_slopes = (slopes.T @ state).index_add_(0, columns[:lanes], x_slopes)
-        for whole, part, squares, slope in (
-            (table, vectors, item_squares, vector_slopes),
-            (bias, biases, bias_squares, slopes.sum(0)),
-        ):
-            touched = squares.index_select(0, rows)
-            _adagrad(part, touched, slope, rate)
-            whole.index_copy_(0, rows, part)
-            squares.index_copy_(0, rows, touched)
+        x_slopes, *cell_slopes = torch.autograd.grad(state, [x, *cell], (slopes @ vectors)[:, :-1])
+        table_squares, *cell_squares = self.squares.values()
+        touched = table_squares.index_select(0, rows)
+        _adagrad(vectors, touched, (slopes.T @ user).index_add_(0, columns[:lanes], x_slopes), rate)
+        table.index_copy_(0, rows, vectors)
+        table_squares.index_copy_(0, rows, touched)
         for parameter, squares, slope in zip(cell, cell_squares, cell_slopes, strict=True):
             _adagrad(parameter.detach(), squares, slope, rate)
-        self.state = state
+        self.state = state.detach()
         return loss
 
     def optimizer_state(self) -> dict[str, Tensor]:

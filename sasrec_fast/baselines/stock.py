@@ -109,6 +109,9 @@ class AdamBaseline(Baseline):
             self.optimizer.zero_grad()
         return losses
 
+    def end(self) -> None:
+        vars(self).pop("optimizer", None)
+
     def optimizer_state(self) -> dict[str, Tensor]:
         return {
             f"{name}.{part}": tensor

@@ -59,7 +59,7 @@ def test_the_unrolled_gru_is_pytorchs():
     for parameter in net.parameters():
         parameter.detach().normal_()
     states, rows, events = net(as_ragged(histories))
-    expected = torch.cat([net.gru(net.items[torch.tensor(h).long()])[0] for h in histories if len(h)])
+    expected = torch.cat([net.gru(net.items[torch.tensor(h).long(), :-1])[0] for h in histories if len(h)])
     torch.testing.assert_close(states, expected[events])
     assert rows.tolist() == histories.owners()[events].tolist()
 
@@ -77,9 +77,9 @@ def test_a_gru4rec_step_is_adagrad_on_the_papers_loss(items):
     inputs, targets, samples = torch.tensor([1, 2, 2]), torch.tensor([3, 3, 1]), torch.tensor([3, 5, 5, 9, 2])
     continues, learner.state = torch.tensor([[True], [False], [True]]), torch.randn(3, 4).double()
 
-    state = net.gru(net.items[inputs][None], (learner.state * continues)[None])[0][0]
+    state = net.gru(net.items[inputs, :-1][None], (learner.state * continues)[None])[0][0]
     candidates = torch.cat([targets, samples])
-    r = F.elu(state @ net.items[candidates].T + net.item_bias[candidates], 0.5)
+    r = F.elu(state @ net.items[candidates, :-1].T + net.items[candidates, -1], 0.5)
     s = r.masked_fill(torch.eye(3, 8, dtype=torch.bool), -torch.inf).softmax(1)
     loss = (-(s * torch.sigmoid(r.diag()[:, None] - r)).sum(1).log() + 0.7 * (s * r**2).sum(1)).mean()
     slopes = torch.autograd.grad(loss, list(net.parameters()))
