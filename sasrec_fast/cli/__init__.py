@@ -27,7 +27,6 @@ _COMMANDS = {
     "serve": "Answer requests for recommendations over HTTP.",
     "study": "Run one of the paper's experiments, or a search over settings.",
 }
-_ALLOCATION_FAILURES = ("out of memory", "can't allocate memory", "bad_alloc")
 
 
 class _Commands(click.Group):
@@ -59,19 +58,24 @@ class _Commands(click.Group):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(141)
         except KeyboardInterrupt as interrupt:
-            _stop(" ".join(["interrupted.", *getattr(interrupt, "__notes__", [])]), 130)
+            _stop("interrupted", interrupt, status=130)
         except SASRecError as error:
-            _stop(f"error: {error}")
+            _stop(f"error: {error}", error)
         except OSError as error:
-            _stop(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+            cause = f"{error.filename}: {error.strerror}" if error.filename else error
+            _stop(f"error: {cause}", error)
         except (MemoryError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and not any(s in str(error) for s in _ALLOCATION_FAILURES):
-                raise
-            _stop("error: out of memory. Lower --batch-size, --max-len or --dim, or `prepare` the log first.")
+            if isinstance(error, RuntimeError):
+                from ..training.capacity import is_out_of_memory
+
+                if not is_out_of_memory(error):
+                    raise
+            remedy = "Lower --batch-size, --max-len or --dim, or `prepare` the log first."
+            _stop(f"error: out of memory. {remedy}", error)
 
 
-def _stop(message: str, status: int = 1) -> NoReturn:
-    note(message)
+def _stop(message: str, error: BaseException, status: int = 1) -> NoReturn:
+    note("\n".join([message, *getattr(error, "__notes__", [])]))
     sys.exit(status)
 
 

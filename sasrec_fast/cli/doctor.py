@@ -52,4 +52,4 @@ def _cells(found: dict[str, Any]) -> list[str]:
     if "reason" in found:
         return [where, f"FAILED: {found['reason']}"]
     verdict = "passed" if found["passed"] else "FAILED"
-    return [where, f"{verdict}: states, loss and gradients are within {found['error']:.0e} of float64"]
+    return [where, f"{verdict}: states, loss and gradients differ from float64 by {found['error']:.1e}"]

@@ -48,7 +48,7 @@ class ProgressDisplay:
     def start(self, event: Started) -> None:
         self.__exit__(None, None, None)
         if self.last_epoch:
-            note(f"refitting on every event for {event.last_epoch} epochs")
+            note(f"refitting on every event, to epoch {event.last_epoch}")
         elif not self.brief:
             note("\n".join(describe(event)))
         if event.earlier:

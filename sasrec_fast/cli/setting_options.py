@@ -82,7 +82,7 @@ setting_options = together(
 def overrides_from(flags: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
     """The preset and what overrides it. Flags win over `--set`, and that over `--config`."""
     config, assignments = flags.pop("config"), flags.pop("assignments")
-    values = ({} if config is None else _read_config(config)) | dict(map(_assignment, assignments))
+    values = ({} if config is None else _read_config(config)) | dict(map(parse_assignment, assignments))
     values |= {name: value for name, value in flags.items() if value is not None}
     return values.pop("preset", None), values
 
@@ -98,7 +98,7 @@ def _read_config(file: str) -> dict[str, Any]:
     return values
 
 
-def _assignment(text: str) -> tuple[str, Any]:
+def parse_assignment(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
         raise InputError(f"--set takes NAME=VALUE, not {text!r}")

@@ -12,7 +12,7 @@ from ..studies.options import STUDIES, TIMINGS, StudyOptions
 from ..training.presets import PRESET_NAMES, check_overrides
 from .data_options import DataFlags, data_options
 from .options import machine_options
-from .setting_options import _assignment, overrides_from
+from .setting_options import overrides_from, parse_assignment
 from .terminal import json_option, note, print_json, print_table, printable
 
 _SETTING_FLAGS = ("preset", "seed", "precision", "backend", "device", "assignments", "config")
@@ -149,7 +149,7 @@ def _axis(text: str) -> tuple[str, tuple[Any, ...]]:
     if equals and not all(listed.split(",")):
         raise InputError(f"--grid takes AXIS or AXIS=A,B,C, not {text!r}")
     name = name.strip().replace("-", "_")
-    pairs = [_assignment(f"{name}={value.strip()}") for value in listed.split(",") if equals]
+    pairs = [parse_assignment(f"{name}={value.strip()}") for value in listed.split(",") if equals]
     return name, tuple(value for _, value in pairs)
 
 

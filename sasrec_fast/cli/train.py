@@ -91,7 +91,7 @@ def popularity_test(split: "Split", settings: "Settings") -> dict[str, Any] | No
 def _print_report(report: dict[str, Any], out: str) -> None:
     chosen = "chosen on validation" if report["validation"] else "the last"
     click.echo(
-        f"Trained {report['epochs']} epochs in {report['train_seconds']:.1f} s, and evaluated in "
+        f"Trained to epoch {report['epochs']} in {report['train_seconds']:.1f} s, and evaluated in "
         f"{report['eval_seconds']:.1f} s. Epoch {report['best_epoch']} is kept, {chosen}."
     )
     named = {

@@ -73,14 +73,14 @@ class Fitting:
                 )
         try:
             self._train(fresh=not stored)
-        except KeyboardInterrupt as interrupt:
+            self._save(self.out)
+        except (KeyboardInterrupt, OSError) as stop:
             if self.workspace and self.workspace.can_resume():
-                interrupt.add_note("Repeat the command with --resume to continue.")
+                stop.add_note("Repeat the command with --resume to continue.")
             raise
         except DivergedError as error:
             self._keep_last_good(error)
             raise
-        self._save(self.out)
 
     def _train(self, fresh: bool) -> None:
         workspace, settings, split = self.workspace, self.settings, self.split

@@ -15,6 +15,7 @@ from ..files import replacing_file
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_LARGEST = float(np.finfo(np.float32).max)  # JSON has no infinity
 _NEEDS_QUOTES = re.compile('[",;\t\r\n]')
 
 
@@ -44,7 +45,8 @@ class Recommendations(list[Recommendation]):
 
     def to_dict(self) -> dict[str, Any]:
         rows = [
-            {"item": item, "score": score} | ({"title": self.titles[item]} if item in self.titles else {})
+            {"item": item, "score": min(score, _LARGEST)}
+            | ({"title": self.titles[item]} if item in self.titles else {})
             for item, score in self
         ]
         return {"items": rows, "unknown": self.unknown, "popular": self.popular}

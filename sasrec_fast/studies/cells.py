@@ -13,7 +13,7 @@ import torch
 
 from ..data import Histories
 from ..errors import InputError, SASRecError
-from ..training.capacity import _kilobytes
+from ..training.capacity import read_sizes
 from .runs import DONE, OUT_OF_MEMORY, Job, failure
 from .timing import Stopwatch
 
@@ -89,7 +89,7 @@ def _begin_watching(limit: int | None) -> int:
             Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
         if limit is not None:
             hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
-            wanted = _kilobytes(_STATUS)["VmData"] + limit
+            wanted = read_sizes(_STATUS)["VmData"] + limit
             resource.setrlimit(resource.RLIMIT_DATA, (wanted if hard < 0 else min(wanted, hard), hard))
     return _peak()
 
@@ -97,7 +97,7 @@ def _begin_watching(limit: int | None) -> int:
 def _peak() -> int:
     """On Linux, without the pages of libraries' code, which are shared and come in as they are first run."""
     if sys.platform == "linux":
-        status = _kilobytes(_STATUS)
+        status = read_sizes(_STATUS)
         return status["VmHWM"] - status.get("RssFile", 0)
     if sys.platform == "win32":
         return 0

@@ -13,7 +13,7 @@ from ..data import Split
 from ..evaluation import Evaluation
 from ..learner import Learner
 from ..settings import Settings
-from ..training.capacity import free_memory, memory_needed
+from ..training.capacity import free_memory, is_out_of_memory, memory_needed
 from ..training.events import Callback
 from ..training.loop import train
 from ..training.models import check_device, make_learner, own_randomness
@@ -21,7 +21,6 @@ from ..training.outcome import DivergedError
 from .cache import Entry
 
 DONE, DIVERGED, OUT_OF_MEMORY, NOT_RUN = "done", "diverged", "out of memory", "not run"
-_ALLOCATION_FAILURES = ("out of memory", "can't allocate memory", "bad_alloc")
 _WEIGHTS, _RANKS = "weights.", "ranks."
 
 
@@ -120,6 +119,6 @@ def failure(error: Exception) -> str:
     """The status that an error stands for. Any other error is raised again."""
     if isinstance(error, FloatingPointError):
         return DIVERGED
-    if isinstance(error, MemoryError) or any(words in str(error) for words in _ALLOCATION_FAILURES):
+    if is_out_of_memory(error):
         return OUT_OF_MEMORY
     raise error

@@ -74,9 +74,9 @@ def free_memory(device: torch.device) -> int | None:
     with suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     with suppress(OSError, KeyError):
-        memory = _kilobytes("/proc/meminfo")
+        memory = read_sizes("/proc/meminfo")
         limits.append(memory["MemAvailable"] + memory["SwapFree"])
-        process = _kilobytes("/proc/self/status")
+        process = read_sizes("/proc/self/status")
         for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
             with suppress(OSError, ValueError):
                 limits.append(int(Path(file).read_text()) - process.get("RssAnon", 0))
@@ -87,7 +87,14 @@ def free_memory(device: torch.device) -> int | None:
     return max(0, min(limits)) if limits else None
 
 
-def _kilobytes(file: str) -> dict[str, int]:
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch and the kernels report a failed allocation as a RuntimeError."""
+    signs = ("out of memory", "can't allocate memory", "bad_alloc")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+
+
+def read_sizes(file: str) -> dict[str, int]:
+    """The sizes in one of Linux's files under /proc, in bytes."""
     rows = (line.split() for line in Path(file).read_text().splitlines() if line.endswith("kB"))
     return {row[0].rstrip(":"): int(row[1]) * 1024 for row in rows}
 

@@ -25,6 +25,7 @@ from .outcome import DivergedError, Outcome
 from .schedule import epoch_rates
 
 _PIECE_SECONDS = 0.5
+_SPARE_COPY_BYTES = 64 << 20  # a larger model goes without the copy that a divergence falls back on
 
 
 def train(
@@ -67,6 +68,8 @@ class _Run:
         self.weights: State = learner.network.state_dict()  # shares the network's memory
         self.best: State = {}
         self.average: State = {}
+        self.sound: State = {}  # an epoch's first weights, once they have given a finite loss
+        self.size = sum(tensor.nbytes for tensor in self.weights.values())
         self.piece_steps = 1
         self.short_users, self.users_without_negatives = _unusable_users(split, learner)
         self.validation = _sample(split.validation, settings.validation_users if settings.eval_every else -1)
@@ -102,6 +105,7 @@ class _Run:
         random = np.random.default_rng([self.settings.seed, epoch])
         torch.manual_seed(int(random.integers(2**62)))
         rates = epoch_rates(self.settings, epoch, learner.plan_epoch(random))
+        first = _copy(self.weights) if progress.best_score <= 0 and self.size <= _SPARE_COPY_BYTES else {}
         progress.train_seconds += time.perf_counter() - started
         while (done := len(progress.losses)) < len(rates):
             started = time.perf_counter()
@@ -111,6 +115,8 @@ class _Run:
             progress.train_seconds += seconds
             finite = math.isfinite(losses[-1])
             progress.step += len(losses) - (not finite)
+            if math.isfinite(losses[0]):
+                self.sound = first
             if not finite:
                 return False
             progress.losses += losses
@@ -189,8 +195,10 @@ class _Run:
             progress.epochs[-1] = replace(
                 progress.epochs[-1], validation=validation, best_epoch=progress.best_epoch
             )
+        if stopped == "divergence" and progress.best_score <= 0:
+            self.best, progress.best_epoch = self.sound, 0
         _assign(self.weights, self.best or self.average)
-        self.best, self.average, self.validator = {}, {}, None
+        self.best, self.average, self.sound, self.validator = {}, {}, {}, None
         outcome = Outcome(
             settings=settings,
             backend=self.learner.backend.name,
@@ -244,12 +252,11 @@ class _Run:
         """A point between steps, where a checkpoint may be written and Ctrl-C takes effect."""
         checkpoint, pressed = self.checkpoint, self.largest(interrupt.is_set())
         writes = self.team is None or self.team.rank == 0
-        if checkpoint is not None and writes and (epoch_ended or self.learner.resumes_within_epoch):
-            size = sum(tensor.nbytes for tensor in self.weights.values())
-            if pressed or checkpoint.due(size, epoch_ended):
-                states = {"weights": self.weights, "best": self.best, "average": self.average}
-                states["optimizer"] = self.learner.optimizer_state()
-                checkpoint.write(self.settings.to_dict(), fingerprint(self.split), self.progress, states)
+        resumable = epoch_ended or self.learner.resumes_within_epoch
+        if checkpoint and writes and resumable and (pressed or checkpoint.due(self.size, epoch_ended)):
+            states = {"weights": self.weights, "best": self.best, "average": self.average}
+            states["optimizer"] = self.learner.optimizer_state()
+            checkpoint.write(self.settings.to_dict(), fingerprint(self.split), self.progress, states)
         if pressed:
             raise KeyboardInterrupt
 

@@ -131,11 +131,12 @@ def test_users_who_teach_nothing_are_counted():
         run(leave_one_out(log_of([[1, 2, 3], [4]], 4)))
 
 
-def test_a_loss_that_is_not_finite_names_its_step_and_leaves_finite_weights():
-    learner = make_learner(Settings(**SMALL | {"lr": 1e30}), len(SHOP.log.items), 0)
-    with pytest.raises(DivergedError, match=r"at step 2, in epoch 1. Lower --lr") as caught:
+@pytest.mark.parametrize(("batch_size", "epoch"), [(32, 1), (80, 2)])
+def test_a_loss_that_is_not_finite_names_its_step_and_leaves_weights_that_work(batch_size, epoch):
+    learner = make_learner(Settings(**SMALL | {"lr": 1e30, "batch_size": batch_size}), len(SHOP.log.items), 0)
+    with pytest.raises(DivergedError, match=f"at step 2, in epoch {epoch}. Lower --lr") as caught:
         loop.train(learner, SHOP)
-    assert caught.value.usable and bits(learner).isfinite().all()
+    assert caught.value.usable and learner.user_vectors(SHOP.train).isfinite().all()
 
 
 def test_a_late_divergence_goes_back_to_the_best_epoch(monkeypatch):
