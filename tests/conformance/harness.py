@@ -48,8 +48,9 @@ def kernel_subjects():
     if INTERPRETED:
         return [Subject("triton")]
     cpu = load("cpu")
-    names = cpu.instruction_sets() if hasattr(cpu, "instruction_sets") else []
-    subjects = [Subject("cpu", "cpu", name) for name in names] or [Subject("cpu")]
+    # With no kernels built there is still one subject, whose tests fail with the reason.
+    names = [None] if cpu.refusal(torch.device("cpu"), torch.float32) else cpu.instruction_sets()
+    subjects = [Subject("cpu", "cpu", name) for name in names]
     return subjects + ([Subject("triton", "cuda")] if torch.cuda.is_available() else [])
 
 
