@@ -3,20 +3,26 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8
 
 .DEFAULT_GOAL := demo
-.PHONY: demo setup test lint bench gpu-check sanitize check-installs check-clang check-no-openmp check-aarch64 clean
+.PHONY: demo setup test test-triton lint bench gpu-check clean
+.PHONY: sanitize check-clang check-no-openmp check-aarch64 check-installs
 
 demo: $(VENV)/.libraries $(VENV)/.package
 	$(BIN)/sasrec-fast demo
 
 setup: $(VENV)/.tools $(VENV)/.package
 
-# Triton's interpreter is chosen before triton is imported, so its tests have a process of their own.
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
-	if $(BIN)/python -c 'import triton' 2>/dev/null; then \
-		OMP_NUM_THREADS=1 TRITON_INTERPRET=1 $(BIN)/pytest -n auto --maxprocesses 8 -m triton; fi
+	$(PYTEST) --dist loadfile $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-triton)
+
+# Triton's interpreter is chosen before triton is imported, so its tests have a process of their own.
+test-triton: setup
+ifeq ($(shell uname),Linux)
+	TRITON_INTERPRET=1 $(PYTEST) --dist worksteal -m triton $(ARGS)
+endif
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check
