@@ -14,7 +14,7 @@ SETTINGS = {
 
 @pytest.mark.parametrize("what", SETTINGS, ids=["full", "sampled"])
 def test_ours(case, dense, what, device):
-    targets = {"peak_share_at_least": 0.70} if (what, device) == (FULL, "cpu") else {}
+    targets = {"peak_share_at_least": [0.55, 0.70]} if (what, device) == (FULL, "cpu") else {}
     training = Training("sasrec", dense, device=device, **SETTINGS[what]).checked()
     seconds = training.time_epoch(case, on(what, device), **targets)
     if (what, device) == (SAMPLED, "cpu") and (whole := case.median(FULL, data=dense)):

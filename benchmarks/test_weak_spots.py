@@ -37,7 +37,7 @@ def test_ratios_without_them(case, tmp_path, tiny):
         if run["model"] == "sasrec":
             continue
         facts, own = {"data": run["data"], "who": LABELS[run["model"]]}, ours[run["data"]]
-        ideal = run["tuned"] - run["products"] + run["flops"] / peak / 1e9
+        ideal = max(0, run["tuned"] - run["products"]) + run["flops"] / peak / 1e9
         ratio = run["scale"] / (min(own["stock"], own["tuned"]) * own["scale"])
         case.report("our lead as it is", run["stock"] * ratio, "x", **facts)
         case.report("with the allocator tuned", run["tuned"] * ratio, "x", **facts)

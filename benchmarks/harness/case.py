@@ -64,7 +64,7 @@ class Case:
 
         Rows with the same `what` and `data` (a Dataset or a name) are compared with ours at the end.
         `flops` is the useful work in one `what`. The targets are seconds, how many times faster than this
-        rival we must be, and a share of the machine's fp32 peak from 0 to 1.
+        rival we must be, and a share of the machine's fp32 peak from 0 to 1. Those two may be lists.
         """
         low, median, high = np.quantile(seconds, [0.25, 0.5, 0.75]).tolist()
         timing = {

@@ -76,5 +76,6 @@ def _targets(row):
         ("speedup_at_least", "speedup", lambda bound: amount(bound, "x")),
         ("peak_share_at_least", "peak_share", lambda bound: f"{bound:.0%} of peak"),
     ):
-        if name in row:
-            yield {"goal": goal(row[name]), "met": row[figure] >= row[name] if figure in row else None}
+        bounds = row.get(name, [])
+        for bound in bounds if isinstance(bounds, list) else [bounds]:
+            yield {"goal": goal(bound), "met": row[figure] >= bound if figure in row else None}

@@ -21,8 +21,8 @@ STEPS = {
     "reference": (1, 2),
     "tuned": (1, 10),
     "caser": (15, 10),
-    "gru4rec": (60, 40),
-    "gru": (2, 10),
+    "gru4rec": (30, 30),
+    "gru": (1, 5),
 }
 MATRIX_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm")
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
@@ -63,8 +63,7 @@ def main(scratch, tiny):
     for training, count, found in runs:
         found["tuned"] = min(seconds_of(training, count) for _ in range(1 if tiny else 4))
         if training.model != "sasrec":
-            found["products"], found["flops"] = matrix_products(training, max(1, count // 4))
-            found.update({name: found[name] * count / max(1, count // 4) for name in ("products", "flops")})
+            found["products"], found["flops"] = matrix_products(training, count)
     print(json.dumps([found for *_, found in runs]))
 
 
