@@ -35,7 +35,10 @@ def test_ratios_shares_and_targets(harness):
     ]
     machine = {"processor": "P", "threads": 2, "cores": 4, "torch": "2"}
     docs = tables.for_docs(judged, machine, ["training", "weak_spots"])
-    assert docs["tables"]["headline"]["rows"] == [["sasrec-fast", "2 s", ""], ["rival", "20 s (10x)", "5 s"]]
+    assert docs["tables"]["headline"]["rows"] == [
+        ["sasrec-fast", "2 s", ""],
+        ["rival", "20 s (10x, from 5%)", "5 s"],
+    ]
     assert docs["texts"]["targets"] == "2 of 4 targets met."
 
 

@@ -1,7 +1,7 @@
 """A run's judged rows as the tables and texts that update_docs.py puts into the docs."""
 
 from .case import OURS
-from .verdict import COLUMNS, amount, cells, hardware
+from .verdict import COLUMNS, amount, cells, hardware, scaled_from
 
 
 def for_docs(rows, machine, topics):
@@ -58,8 +58,9 @@ def _pivot(rows, down, across, text):
 
 
 def _brief(row):
-    ratio = f" ({amount(row['speedup'], 'x')})" if "speedup" in row else ""
-    return amount(row["value"], row["unit"]) + ratio
+    notes = [amount(row["speedup"], "x")] if "speedup" in row else []
+    notes += filter(None, [scaled_from(row)])
+    return amount(row["value"], row["unit"]) + (f" ({', '.join(notes)})" if notes else "")
 
 
 def _table(columns, lines):

@@ -29,8 +29,8 @@ def judged(rows, peak):
 def cells(row):
     """A judged row as text, under `COLUMNS`."""
     median = amount(row["value"], row["unit"])
-    if row.get("timed_share", 1) < 1:
-        median += f" (from {100 * row['timed_share']:.2g}%)"
+    if share := scaled_from(row):
+        median += f" ({share})"
     speedup = rate = ""
     if "speedup" in row:
         low, high = map(_digits, row["speedup_range"])
@@ -40,6 +40,10 @@ def cells(row):
     words = {True: "met", False: "MISSED", None: "not compared"}
     targets = "; ".join(f"{target['goal']}: {words[target['met']]}" for target in row["targets"])
     return [row["what"], row["data"], row["who"], median, speedup, rate, targets]
+
+
+def scaled_from(row):
+    return f"from {100 * row['timed_share']:.2g}%" if row.get("timed_share", 1) < 1 else ""
 
 
 def aligned(rows):
