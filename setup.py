@@ -1,4 +1,4 @@
-"""Builds the cpu kernels, once for each instruction set. Without a compiler the package installs without them.
+"""Builds the cpu kernels, once for each instruction set. With no compiler, the rest still installs.
 
 CXX, CXXFLAGS and LDFLAGS are honoured. SASREC_FAST_SANITIZE=1 adds AddressSanitizer and UBSan, and
 SASREC_FAST_OPENMP=0 builds without threads.

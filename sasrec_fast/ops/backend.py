@@ -79,7 +79,11 @@ class Backend(Layers):
             )
 
     def hidden(self, weights: Weights, config: SASRecConfig, packed: Packed, key: Tensor | None) -> Tensor:
-        """Every token's state [T, D], op by op. No key means no dropout."""
+        """Every token's state [T, D]. No key means no dropout."""
+        return self.op_by_op(weights, config, packed, key)
+
+    def op_by_op(self, weights: Weights, config: SASRecConfig, packed: Packed, key: Tensor | None) -> Tensor:
+        """`hidden`, with no fusing across ops."""
         return self._network(weights, config, packed, key, last_only=False)
 
     def last_hidden(self, weights: Weights, config: SASRecConfig, packed: Packed) -> Tensor:

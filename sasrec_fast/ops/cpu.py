@@ -20,7 +20,7 @@ from .cpu_arguments import threads
 from .cpu_step import CpuAdam, CpuStepper
 from .layers import Sequences
 from .losses import WithGradients
-from .native import NativeBackend, Tensors
+from .native import NativeBackend, Tensors, refuse_second_derivative
 from .step import Stepper, StepSettings
 from .weights import Weights
 
@@ -80,14 +80,17 @@ class CpuBackend(NativeBackend):
         return super().last_query_attention(q, k, v, sequences)
 
     def hidden(self, weights: Weights, config: SASRecConfig, packed: Packed, key: Tensor | None) -> Tensor:
-        if torch.is_grad_enabled() or key is not None or torch.compiler.is_compiling():
-            return super().hidden(weights, config, packed, key)
-        return self._encode(weights, config, packed, last_only=False)
+        if torch.compiler.is_compiling():
+            return self.op_by_op(weights, config, packed, key)
+        return _States.apply(weights, config, packed, key, weights.items, *weights.dense(config))
 
     def last_hidden(self, weights: Weights, config: SASRecConfig, packed: Packed) -> Tensor:
         if torch.is_grad_enabled() or torch.compiler.is_compiling():
             return super().last_hidden(weights, config, packed)
-        return self._encode(weights, config, packed, last_only=True)
+        states = empty(packed.offsets.shape[0] - 1, config.dim)
+        network = arguments.kept_network(weights, config)
+        network.last_states(arguments.packed_arrays(packed), states.numpy(), threads())
+        return states.to(weights.items.dtype)
 
     def scoring_loss(
         self, hidden: Tensor, table: Tensor, batch: Batch, objective: Objective, cosine: bool
@@ -174,12 +177,32 @@ class CpuBackend(NativeBackend):
     def searcher(self, weights: Weights, config: SASRecConfig, table: Tensor) -> Searcher:
         return CpuSearcher(self, weights, config, table)
 
-    def _encode(self, weights: Weights, config: SASRecConfig, packed: Packed, last_only: bool) -> Tensor:
-        states = empty(packed.offsets.shape[0] - 1 if last_only else packed.items.shape[0], config.dim)
-        arguments.kept_network(weights, config).encode(
-            arguments.packed_arrays(packed), last_only, states.numpy(), threads()
+
+class _States(torch.autograd.Function):
+    """The whole network as one node: half the time of op by op, and no activations kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, weights: Weights, config: SASRecConfig, packed: Packed, key: Any, *learned: Tensor
+    ) -> Any:
+        ctx.network = arguments.kept_network(weights, config)
+        ctx.batch = (
+            arguments.packed_arrays(packed),
+            arguments.dropout_rates(config, key is not None),
+            arguments.key_value(key),
         )
+        ctx.save_for_backward(packed.items, *learned)  # so that torch notices if they change before backward
+        states = empty(packed.items.shape[0], config.dim)
+        ctx.network.states(*ctx.batch, states.numpy(), threads())
         return states.to(weights.items.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        refuse_second_derivative()
+        items, table, *dense = ctx.saved_tensors
+        buffers = GradientBuffers(ctx.network.dense_size, min(items.shape[0], table.shape[0]), table.shape[1])
+        rows = ctx.network.states_backward(*ctx.batch, floats(upstream), buffers.arrays, threads())
+        return None, None, None, None, buffers.whole_table(rows, table.shape[0]), *buffers.split(dense)
 
 
 class CpuSearcher(Searcher):
@@ -195,7 +218,7 @@ class CpuSearcher(Searcher):
         config, k = self.config, min(k, self.config.items)
         recent = history[-config.max_len :]
         user = np.empty(config.dim, np.float32)
-        self._network.encode(arguments.Packer(config, len(recent), 1)(_one_row(recent))[0], True, user, 1)
+        self._network.last_states(arguments.Packer(config, len(recent), 1)(_one_row(recent))[0], user, 1)
         if config.scores == "cosine":
             user /= max(float(np.linalg.norm(user)), 1e-12)
         scores, items = np.empty(k, np.float32), np.empty(k, np.int32)

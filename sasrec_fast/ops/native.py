@@ -99,6 +99,12 @@ def kernels(package: str) -> ModuleType:
     return importlib.import_module(f"sasrec_fast.kernels.{package}")
 
 
+def refuse_second_derivative() -> None:
+    """For a backward function, in which gradients are on only if they are to be differentiated again."""
+    if torch.is_grad_enabled():
+        raise RuntimeError('fused kernels have no second derivative: use backend="torch"')
+
+
 def _pair(layer: Affine | None) -> Tensors:
     return [None, None] if layer is None else [layer.weight, layer.bias]
 
@@ -127,9 +133,8 @@ class _Node(torch.autograd.Function):
         tensors, saved = list(everything[: ctx.inputs]), list(everything[ctx.inputs :])
         if torch.compiler.is_compiling():
             found = _compiled_backward(package, op, *_flattened(options), tensors, list(upstream), saved)
-        elif torch.is_grad_enabled():
-            raise RuntimeError('fused kernels have no second derivative: use backend="torch"')
         else:
+            refuse_second_derivative()
             found = _backward(package, op, options, tensors, list(upstream), saved)
         present = [index for index in range(_LEARNED[op]) if tensors[index] is not None]
         gradients = dict(zip(present, found, strict=True))

@@ -107,6 +107,8 @@ class Stepper:
         team = self.settings.team
         rank, size = (0, 1) if team is None else (team.rank, team.size)
         tokens = (plan.windows.lengths.cpu() - 1).clamp(max=self.config.max_len)
+        if bool((tokens < 1).any()):
+            raise ValueError("a window must have two events or more")
         before = torch.cat([tokens.new_zeros(1), tokens.cumsum(0)])
         starts = torch.arange(0, plan.windows.size, plan.batch_size)
         ends = (starts + plan.batch_size).clamp(max=plan.windows.size)
@@ -139,7 +141,7 @@ class Stepper:
         dense, tables = weights.dense(config), weights.tables()
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.settings.precision)
         with torch.enable_grad(), torch.autocast(self.device.type, dtype, enabled=dtype is not None):
-            hidden = self.backend.hidden(weights, config, batch.packed, key)
+            hidden = self.backend.op_by_op(weights, config, batch.packed, key)
             loss = self.backend.scoring_loss(
                 hidden, weights.output_table, batch, self.objective, config.scores == "cosine"
             )

@@ -26,7 +26,8 @@ class Adam {
   struct Update {
     float gradient_scale, mean_rate, square_rate, eps, kept, step_size;
 
-    ALWAYS_INLINE void operator()(float* values, const float* gradient, float* means, float* squares, Index size) const {
+    ALWAYS_INLINE void operator()(float* values, const float* gradient, float* means, float* squares,
+                                  Index size) const {
       const Update u = *this;
       for_vectors(size, [&](Index i, int count) {
         const Floats g = load_first(gradient + i, count) * u.gradient_scale;
@@ -35,7 +36,9 @@ class Adam {
         square += (g * g - square) * u.square_rate;
         store_first(means + i, mean, count);
         store_first(squares + i, square, count);
-        store_first(values + i, load_first(values + i, count) * u.kept - mean / (sqrt(square) + u.eps) * u.step_size, count);
+        store_first(values + i,
+                    load_first(values + i, count) * u.kept - mean / (sqrt(square) + u.eps) * u.step_size,
+                    count);
       });
     }
   };
@@ -48,19 +51,23 @@ class Adam {
   int dim;
 
  public:
-  Adam(const std::vector<Out>& dense, const std::vector<bool>& decays, const std::vector<Out>& item_tables, int width,
-       Out dense_state, Out table_state, AdamSettings how)
+  Adam(const std::vector<Out>& dense, const std::vector<bool>& decays, const std::vector<Out>& item_tables,
+       int width, Out dense_state, Out table_state, AdamSettings how)
       : settings(how), tables(item_tables), dim(width) {
-    require(dense.size() == decays.size() && !tables.empty() && dim > 0 && tables[0].size >= dim, "Adam's parameters");
+    require(dense.size() == decays.size() && !tables.empty() && dim > 0 && tables[0].size >= dim,
+            "Adam's parameters");
     for (size_t i = 0; i < dense.size(); dense_size += dense[i++].size) {
       for (Index first = 0; first < dense[i].size; first += PIECE) {
-        pieces.push_back({dense[i].data + first, dense_size + first, std::min(PIECE, dense[i].size - first), decays[i]});
+        pieces.push_back(
+            {dense[i].data + first, dense_size + first, std::min(PIECE, dense[i].size - first), decays[i]});
       }
     }
     table_rows = tables[0].size / dim;
     for (const Out& table : tables) table.exactly(table_rows * dim, "a table's size");
     dense_moments = dense_state.exactly(2 * dense_size, "Adam's moments");
     table_moments = table_state.exactly(2 * all_rows() * dim, "Adam's moments");
+    for (const Out& table : tables) prefer_huge_pages(table.data, table.size * sizeof(float), true);
+    prefer_huge_pages(table_moments, table_state.size * sizeof(float), true);
   }
 
   // Changes nothing, and says so, if the gradient is not finite.
@@ -68,8 +75,9 @@ class Adam {
     dense.exactly(dense_size, "the flat gradient's size");
     values.exactly(rows.size * dim, "the table's gradient");
     check_ids(rows.data, rows.size, all_rows(), "a gradient's row is out of range");
-    require(std::adjacent_find(rows.data, rows.data + rows.size, std::greater_equal<>()) == rows.data + rows.size,
-            "a gradient's rows must ascend");
+    require(
+        std::adjacent_find(rows.data, rows.data + rows.size, std::greater_equal<>()) == rows.data + rows.size,
+        "a gradient's rows must ascend");
     const double norm = std::sqrt(sum_of_squares(dense, threads) + sum_of_squares(values, threads));
     if (!std::isfinite(norm)) return false;
 
@@ -95,7 +103,8 @@ class Adam {
         update_touched(update, rows, values, task * band, std::min(rows.size, (task + 1) * band));
       } else {
         const Index first = task % bands * band;
-        update_band(update, rows, values, task / bands * table_rows + first, std::min(band, table_rows - first));
+        update_band(update, rows, values, task / bands * table_rows + first,
+                    std::min(band, table_rows - first));
       }
     });
     return true;
@@ -103,7 +112,9 @@ class Adam {
 
  private:
   Index all_rows() const { return table_rows * Index(tables.size()); }
-  float* row_values(Index row) const { return row < table_rows ? &tables[0][row * dim] : &tables[row / table_rows][row % table_rows * dim]; }
+  float* row_values(Index row) const {
+    return row < table_rows ? &tables[0][row * dim] : &tables[row / table_rows][row % table_rows * dim];
+  }
   float* row_means(Index row) const { return table_moments + row * dim; }
   float* row_squares(Index row) const { return table_moments + (all_rows() + row) * dim; }
 
@@ -130,7 +141,8 @@ class Adam {
     Index next = std::lower_bound(rows.data, rows.data + rows.size, first) - rows.data;
     for (Index row = first; row < first + count; row += RUN) {
       const Index end = std::min(row + RUN, first + count), begun = next;
-      for (; next < rows.size && rows[next] < end; ++next) std::copy_n(&values[next * dim], dim, gradient + (rows[next] - row) * dim);
+      for (; next < rows.size && rows[next] < end; ++next)
+        std::copy_n(&values[next * dim], dim, gradient + (rows[next] - row) * dim);
       update(row_values(row), gradient, row_means(row), row_squares(row), (end - row) * dim);
       for (Index i = begun; i < next; ++i) std::fill_n(gradient + (rows[i] - row) * dim, dim, 0.f);
     }
@@ -141,7 +153,8 @@ class Adam {
     for (Index i = first; i < last; ++i) {
       const Index row = rows[i], coming = rows[std::min(i + AHEAD, last - 1)];
       for (int f = 0; f < dim; f += 16) {
-        for (const float* start : {row_values(coming), row_means(coming), row_squares(coming)}) __builtin_prefetch(start + f, 1);
+        for (const float* start : {row_values(coming), row_means(coming), row_squares(coming)})
+          __builtin_prefetch(start + f, 1);
       }
       const float* const gradient = &values[i * dim];
       if (std::all_of(gradient, gradient + dim, [](float g) { return g == 0; })) continue;

@@ -1,7 +1,7 @@
 // Causal attention within a tile's sequences.
 //
-// Queries are in lanes and keys in rows, so a softmax needs no sums across lanes. A panel of queries meets all
-// of its keys at once, which takes memory linear in length, and only the blocks on or below the diagonal.
+// Queries are in lanes and keys in rows, so a softmax needs no sums across lanes. A panel of queries meets
+// all of its keys at once, which takes memory linear in length, and only the blocks on or below the diagonal.
 #pragma once
 
 #include "functions.h"
@@ -56,7 +56,8 @@ class Attention {
   Weights* kept = nullptr;
 
  public:
-  Attention(int head_count, int head_size, const Dropout& drop, const uint32_t* tile_row_ids, const float* tile_bias)
+  Attention(int head_count, int head_size, const Dropout& drop, const uint32_t* tile_row_ids,
+            const float* tile_bias)
       : heads(head_count), size(head_size), dropout(drop), row_ids(tile_row_ids), key_bias(tile_bias) {}
 
   Matrix forward(const Tile& tile, Matrix qkv) {
@@ -75,7 +76,8 @@ class Attention {
         weigh(tile, panel, weights, used);
         const Matrix mixed = mix_rows(tile, panel, v, used);
         for (int c = 0; c < panel.vectors; ++c) {
-          copy_out(out, segment, head, panel.first + c, mixed.from(0, c), weights.inverse_sums[c] * dropout.scale);
+          copy_out(out, segment, head, panel.first + c, mixed.from(0, c),
+                   weights.inverse_sums[c] * dropout.scale);
         }
       });
     });
@@ -147,7 +149,8 @@ class Attention {
   void reserve_weights(const Tile& tile) {
     Index panels = 0, cells = 0;
     for_heads([&](const Segment& segment, int head) {
-      for_panels(segment, head, [&](const Panel& panel) { ++panels, cells += panel.keys() * panel.vectors * LANES; });
+      for_panels(segment, head,
+                 [&](const Panel& panel) { ++panels, cells += panel.keys() * panel.vectors * LANES; });
     });
     if (cells > MOST_KEPT) return;
     Weights* next = kept = tile.arena.take<Weights>(panels);
@@ -162,14 +165,17 @@ class Attention {
   }
 
   // A head's features of a segment's tokens, as [feature][token].
-  Scalars scalars(Matrix x, const Panel& panel) const { return x.scalars().from(panel.head * size, panel.segment.first); }
+  Scalars scalars(Matrix x, const Panel& panel) const {
+    return x.scalars().from(panel.head * size, panel.segment.first);
+  }
 
   Matrix copy_in(const Tile& tile, const Panel& panel, Matrix x, float scale) const {
     const Matrix aligned = Matrix::take(tile.arena, size, panel.vectors);
     for (int c = 0; c < panel.vectors; ++c) {
       const Scalars source = scalars(x, panel).from(0, panel.segment.begin(panel.first + c));
       const int count = panel.segment.count(panel.first + c);
-      for (int f = 0; f < size; ++f) aligned[f][c] = load_first(source.data + f * source.row_stride, count) * scale;
+      for (int f = 0; f < size; ++f)
+        aligned[f][c] = load_first(source.data + f * source.row_stride, count) * scale;
     }
     return aligned;
   }
@@ -241,8 +247,8 @@ class Attention {
     }
   }
 
-  void backward_panel(
-      const Tile& tile, const Panel& panel, Weights weights, Matrix dout, Matrix dq, Matrix dk, Matrix dv) const {
+  void backward_panel(const Tile& tile, const Panel& panel, Weights weights, Matrix dout, Matrix dq,
+                      Matrix dk, Matrix dv) const {
     const Segment& segment = panel.segment;
     const Matrix dlogits = Matrix::take(tile.arena, panel.keys(), panel.vectors);
     compare_rows(tile, panel, dlogits, v, copy_in(tile, panel, dout, 1));
@@ -252,7 +258,8 @@ class Attention {
     const Matrix probs_by_key = Matrix::take(tile.arena, queries, (panel.first + panel.vectors) | 1);
     const Matrix dlogits_by_key = Matrix::take(tile.arena, queries, probs_by_key.stride);
     for (int c = 0; c < panel.vectors; ++c) {
-      const int vector = panel.first + c, row = segment.begin(vector) - first_query, rows = segment.count(vector);
+      const int vector = panel.first + c, row = segment.begin(vector) - first_query,
+                rows = segment.count(vector);
       const Matrix values = weights.values.from(0, c), slopes = dlogits.from(0, c);
       const Floats inverse_sum = weights.inverse_sums[c], kept_scale = inverse_sum * dropout.scale;
       const auto probability = [&](int key) {
@@ -274,7 +281,8 @@ class Attention {
           slopes[key][0] = prob * slopes[key][0] - abs(values[key][0]) * baseline;
           return prob;
         });
-        transpose_block(dlogits_by_key.from(row, block), rows, keys, [&](int i) { return slopes[first_key + i][0]; });
+        transpose_block(dlogits_by_key.from(row, block), rows, keys,
+                        [&](int i) { return slopes[first_key + i][0]; });
       }
     }
 

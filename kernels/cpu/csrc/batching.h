@@ -22,8 +22,8 @@ struct PackArrays {
 };
 
 // Gives the number of tokens, and the longest sequence.
-inline std::pair<Index, int> pack(const Ragged& histories, Index count, PackForm form, bool with_targets, Index first_row,
-                                  const PackArrays& out) {
+inline std::pair<Index, int> pack(const Ragged& histories, Index count, PackForm form, bool with_targets,
+                                  Index first_row, const PackArrays& out) {
   require(form.max_len > 0 && (histories || !count), "the histories");
   out.offsets.at_least(count + 1, "room for offsets")[0] = 0;
   Index room = std::min({out.items.size, out.positions.size, out.row_ids.size, Index(INT32_MAX)});
@@ -46,7 +46,9 @@ inline std::pair<Index, int> pack(const Ragged& histories, Index count, PackForm
     }
     const int32_t* const events = length ? histories.end(s) - with_targets - length : nullptr;
     const int direction = form.order == PositionOrder::reversed ? -1 : 1;
-    const int oldest = form.order == PositionOrder::end ? form.max_len - length : direction < 0 ? length - 1 : 0;
+    const int oldest = form.order == PositionOrder::end ? form.max_len - length
+                       : direction < 0                  ? length - 1
+                                                        : 0;
     for (int i = 0; i < length; ++i) {
       out.items[at + i] = events[i];
       out.positions[at + i] = events[i] ? form.first_position + oldest + direction * i : 0;
@@ -71,22 +73,28 @@ class Negatives {
     require(count > 0 && items > 0 && pool.size <= UINT32_MAX, "what negatives are drawn from");
   }
 
-  void draw(const Sequences& sequences, Ids row_ids, Sharing sharing, Index first_row, Array<int32_t> out, int threads) const {
+  void draw(const Sequences& sequences, Ids row_ids, Sharing sharing, Index first_row, Array<int32_t> out,
+            int threads) const {
     const bool own = sharing == Sharing::position, batch = sharing == Sharing::batch;
     out.exactly(Index(own ? sequences.tokens : batch ? 1 : sequences.count) * count, "room for negatives");
     row_ids.exactly(sequences.tokens, "row ids");
-    const Index groups = batch ? 1 : sequences.count, size = divide_up(groups, std::clamp<Index>(out.size / 2048, 1, 8 * threads));
+    const Index groups = batch ? 1 : sequences.count,
+                size = divide_up(groups, std::clamp<Index>(out.size / 2048, 1, 8 * threads));
     parallel_for(groups ? divide_up(groups, size) : 0, threads, [&](Index task) {
       for (Index s = task * size; s < std::min(groups, (task + 1) * size); ++s) {
         const Index first = own ? sequences.offsets[s] : s, rows = own ? sequences.length(int(s)) : 1;
         uint32_t* const bits = reinterpret_cast<uint32_t*>(out.data) + first * count;
+        const uint32_t columns = uint32_t(count);  // a copy, which the stores below cannot change
         for (Index row = 0; row < rows; ++row) {
           const uint32_t start = draws.row(uint32_t(own ? row_ids[first + row] : batch ? 0 : first_row + s));
-          for (int k = 0; k < count; ++k) bits[row * count + k] = mix(start + uint32_t(k) * COLUMN_STEP);
+          for (Index k = 0; k < columns; ++k)
+            bits[row * columns + k] = mix(start + uint32_t(k) * COLUMN_STEP);
         }
         const Ids members = seen && !batch ? Ids{seen.begin(s), seen.length(s)} : Ids{};
-        if (pool.size) from_pool(bits, rows * count, members);
-        else from_unseen(bits, rows * count, members);
+        if (pool.size)
+          from_pool(bits, rows * count, members);
+        else
+          from_unseen(bits, rows * count, members);
       }
     });
   }
@@ -128,7 +136,8 @@ class Negatives {
       Words found[WIDTH];
       UNROLL for (int v = 0; v < WIDTH; ++v) found[v] = wanted[first + v] + 1;
       for (Index j = 0; j < members.size; ++j) {
-        UNROLL for (int v = 0; v < WIDTH; ++v) found[v] = wanted[first + v] >= limits[j] ? found[v] + 1 : found[v];
+        UNROLL for (int v = 0; v < WIDTH; ++v) found[v] =
+            wanted[first + v] >= limits[j] ? found[v] + 1 : found[v];
       }
       UNROLL for (int v = 0; v < WIDTH; ++v) wanted[first + v] = found[v];
     });

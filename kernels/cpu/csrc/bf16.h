@@ -52,8 +52,10 @@ inline Matrix pair_columns(Arena& arena, const float* data, Index stride, int ro
     const float* in = data + row * stride;
     Floats* const out = pairs[row];
     for (int v = 0; v < whole; ++v, in += 2 * LANES) out[v] = Bf16Math::narrow(load(in), load(in + LANES));
-    if (rest > LANES) out[whole] = Bf16Math::narrow(load(in), load_first(in + LANES, rest - LANES));
-    else if (rest) out[whole] = Bf16Math::narrow(load_first(in, rest), Floats{});
+    if (rest > LANES)
+      out[whole] = Bf16Math::narrow(load(in), load_first(in + LANES, rest - LANES));
+    else if (rest)
+      out[whole] = Bf16Math::narrow(load_first(in, rest), Floats{});
   }
   return pairs;
 }
@@ -66,9 +68,11 @@ inline void multiply_bf16(Arena& arena, Matrix out, Scalars a, Matrix b, Extent 
           : pair_rows(arena, a.data, a.column_stride, size.depth, size.rows).scalars().transposed();
   for_even_pieces(size.vectors, BLOCK_VECTORS, [&](int vector, int vectors) {
     const Arena::Scope strip_scope(arena);
-    const Matrix strip = pair_rows(arena, b.from(0, vector).floats(0), b.stride * LANES, size.depth, vectors * LANES);
+    const Matrix strip =
+        pair_rows(arena, b.from(0, vector).floats(0), b.stride * LANES, size.depth, vectors * LANES);
     const Start own{start.bias, start.addend ? start.addend.from(0, vector) : Matrix{}};
-    multiply_with<Bf16Math>(out.from(0, vector), paired, strip, {size.rows, (size.depth + 1) / 2, vectors}, own);
+    multiply_with<Bf16Math>(out.from(0, vector), paired, strip, {size.rows, (size.depth + 1) / 2, vectors},
+                            own);
   });
 }
 

@@ -29,7 +29,8 @@ struct nb::detail::type_caster<Array<T>> {
   bool from_python(handle source, Rest...) noexcept {
     using Plain = std::remove_const_t<T>;
     Py_buffer view;
-    if (PyObject_GetBuffer(source.ptr(), &view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (std::is_const_v<T> ? 0 : PyBUF_WRITABLE))) {
+    if (PyObject_GetBuffer(source.ptr(), &view,
+                           PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (std::is_const_v<T> ? 0 : PyBUF_WRITABLE))) {
       PyErr_Clear();
       return false;
     }
@@ -49,8 +50,10 @@ using Weights = const std::vector<In>&;
 using GradientArgument = std::tuple<Out, Array<int32_t>, Out>;
 using RaggedArgument = std::tuple<Ids, Bounds, Bounds>;
 using PackedArgument = std::tuple<Ids, Ids, Ids, Ids, In>;  // items, positions, row ids, offsets, key bias
-using TargetsArgument = std::tuple<Ids, Ids, RaggedArgument, In, Index>;  // targets, negatives, seen, log Q, count
-using CallArgument = std::tuple<std::vector<In>, std::vector<In>, std::vector<Out>, GradientArgument, Ids, int64_t, Index, int, int>;
+using TargetsArgument =
+    std::tuple<Ids, Ids, RaggedArgument, In, Index>;  // targets, negatives, seen, log Q, count
+using CallArgument = std::tuple<std::vector<In>, std::vector<In>, std::vector<Out>, GradientArgument, Ids,
+                                int64_t, Index, int, int>;
 
 template <class Choice>
 Choice choose(const std::string& name, std::initializer_list<const char*> names) {
@@ -60,9 +63,13 @@ Choice choose(const std::string& name, std::initializer_list<const char*> names)
 }
 
 Wiring wiring_of(const std::string& name) { return choose<Wiring>(name, {"paper", "pre", "post"}); }
-Sharing sharing_of(const std::string& name) { return choose<Sharing>(name, {"position", "sequence", "batch", "catalogue"}); }
+Sharing sharing_of(const std::string& name) {
+  return choose<Sharing>(name, {"position", "sequence", "batch", "catalogue"});
+}
 GradientArrays unpack(const GradientArgument& a) { return {std::get<0>(a), std::get<1>(a), std::get<2>(a)}; }
-Ragged unpack(const RaggedArgument& a, Index rows) { return {std::get<0>(a), std::get<1>(a), std::get<2>(a), rows}; }
+Ragged unpack(const RaggedArgument& a, Index rows) {
+  return {std::get<0>(a), std::get<1>(a), std::get<2>(a), rows};
+}
 
 Tokens unpack(const PackedArgument& argument, const Network& network) {
   const auto& [items, positions, row_ids, offsets, key_bias] = argument;
@@ -78,7 +85,6 @@ FfnForm ffn_form(const std::string& wiring, const std::string& activation, bool 
   return {wiring_of(wiring), choose<int>(activation, {"relu", "gelu"}) == 1, residual, eps};
 }
 
-
 struct LossForm {
   LossKind kind;
   Sharing sharing;
@@ -90,10 +96,20 @@ struct LossForm {
     const auto& [targets, negatives, seen, log_q, target_count] = argument;
     const Index lists[] = {sequences.tokens, sequences.count, 1, 0};
     check_ids(targets.exactly(sequences.tokens, "targets"), targets.size, rows, "a target is out of range");
-    check_ids(negatives.exactly(lists[int(sharing)] * count, "negatives"), negatives.size, rows, "a negative is out of range");
+    check_ids(negatives.exactly(lists[int(sharing)] * count, "negatives"), negatives.size, rows,
+              "a negative is out of range");
     const float weight = float(1. / double(std::max<Index>(1, target_count)));
-    return {kind, sharing, cosine, temperature, factor, weight, targets.data, negatives.data, count,
-            unpack(seen, sequences.count), log_q.optional(rows, "log Q")};
+    return {kind,
+            sharing,
+            cosine,
+            temperature,
+            factor,
+            weight,
+            targets.data,
+            negatives.data,
+            count,
+            unpack(seen, sequences.count),
+            log_q.optional(rows, "log Q")};
   }
 };
 
@@ -104,9 +120,11 @@ void build_network(Network* self, Weights weights, const nb::kwargs& form) {
   require(heads > 0 && dim % heads == 0, "heads");
   Parameters parameters(weights);
   Network network{};
-  network.embeddings = parameters.embeddings(dim, option("learned_positions", true), option("scale", 0.f), eps);
+  network.embeddings =
+      parameters.embeddings(dim, option("learned_positions", true), option("scale", 0.f), eps);
   for (int block = option("blocks", 0); block > 0; --block) {
-    network.blocks.push_back({parameters.layer(1, dim), parameters.layer(dim, 3 * dim), parameters.optional(dim, dim), parameters.ffn(dim)});
+    network.blocks.push_back({parameters.layer(1, dim), parameters.layer(dim, 3 * dim),
+                              parameters.optional(dim, dim), parameters.ffn(dim)});
   }
   network.final_norm = parameters.optional(1, dim);
   network.final_eps = option("final_eps", 0.f);
@@ -115,7 +133,8 @@ void build_network(Network* self, Weights weights, const nb::kwargs& form) {
   require(network.output.rows == network.embeddings.items.rows, "the output table's size");
   network.zero_pads = option("zero_pads", true);
   network.heads = heads;
-  network.form = ffn_form(option("wiring", std::string()), option("activation", std::string()), option("residuals", true), eps);
+  network.form = ffn_form(option("wiring", std::string()), option("activation", std::string()),
+                          option("residuals", true), eps);
   network.dense_size = parameters.dense_size;
   new (self) Network(std::move(network));
 }
@@ -123,8 +142,9 @@ void build_network(Network* self, Weights weights, const nb::kwargs& form) {
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
 #if defined(__x86_64__)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi") &&
-                    __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("popcnt");
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                    __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2") &&
+                    __builtin_cpu_supports("popcnt");
   if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) {
     names.push_back("avx512");
@@ -139,87 +159,158 @@ const nb::call_guard<nb::gil_scoped_release> unlocked;
 
 void bind_layer_ops(nb::module_& m) {
   using Text = const std::string&;
-  m.def("embed", [](const CallArgument& call, Weights weights, Ids items, Ids positions, float scale, float eps, double rate, int site) {
-    return embed_op(unpack(call), weights, items, positions, scale, eps, rate, site);
-  }, unlocked);
-  m.def("qkv", [](const CallArgument& call, Weights weights, Text wiring, float eps) {
-    qkv_op(unpack(call), weights, wiring_of(wiring), eps);
-  }, unlocked);
-  m.def("attention", [](const CallArgument& call, Weights, Ids offsets, In key_bias, int heads, double rate, int site) {
-    attention_op(unpack(call), offsets, key_bias, heads, rate, site);
-  }, unlocked);
-  m.def("attention_out", [](const CallArgument& call, Weights weights, float eps, double rate, int site) {
-    attention_out_op(unpack(call), weights, eps, rate, site);
-  }, unlocked);
-  m.def("ffn", [](const CallArgument& call, Weights weights, Text wiring, Text activation, bool residual, float eps,
-                  double inner_rate, double outer_rate, int site) {
-    ffn_op(unpack(call), weights, ffn_form(wiring, activation, residual, eps), inner_rate, outer_rate, site);
-  }, unlocked);
-  m.def("layer_norm", [](const CallArgument& call, Weights weights, float eps) { layer_norm_op(unpack(call), weights, eps); }, unlocked);
-  m.def("sampled_scores", [](const CallArgument& call, Weights weights, Ids ids, int count) {
-    return sampled_scores_op(unpack(call), weights, ids, count);
-  }, unlocked);
+  m.def(
+      "embed",
+      [](const CallArgument& call, Weights weights, Ids items, Ids positions, float scale, float eps,
+         double rate,
+         int site) { return embed_op(unpack(call), weights, items, positions, scale, eps, rate, site); },
+      unlocked);
+  m.def(
+      "qkv",
+      [](const CallArgument& call, Weights weights, Text wiring, float eps) {
+        qkv_op(unpack(call), weights, wiring_of(wiring), eps);
+      },
+      unlocked);
+  m.def(
+      "attention",
+      [](const CallArgument& call, Weights, Ids offsets, In key_bias, int heads, double rate, int site) {
+        attention_op(unpack(call), offsets, key_bias, heads, rate, site);
+      },
+      unlocked);
+  m.def(
+      "attention_out",
+      [](const CallArgument& call, Weights weights, float eps, double rate, int site) {
+        attention_out_op(unpack(call), weights, eps, rate, site);
+      },
+      unlocked);
+  m.def(
+      "ffn",
+      [](const CallArgument& call, Weights weights, Text wiring, Text activation, bool residual, float eps,
+         double inner_rate, double outer_rate, int site) {
+        ffn_op(unpack(call), weights, ffn_form(wiring, activation, residual, eps), inner_rate, outer_rate,
+               site);
+      },
+      unlocked);
+  m.def(
+      "layer_norm",
+      [](const CallArgument& call, Weights weights, float eps) { layer_norm_op(unpack(call), weights, eps); },
+      unlocked);
+  m.def(
+      "sampled_scores",
+      [](const CallArgument& call, Weights weights, Ids ids, int count) {
+        return sampled_scores_op(unpack(call), weights, ids, count);
+      },
+      unlocked);
 }
 
 void bind_training(nb::module_& m) {
   nb::class_<LossForm>(m, "LossForm")
-      .def("__init__", [](LossForm* self, const std::string& kind, const std::string& sharing, int count, bool cosine,
-                          float temperature, float factor) {
+      .def("__init__", [](LossForm* self, const std::string& kind, const std::string& sharing, int count,
+                          bool cosine, float temperature, float factor) {
         require(count > 0, "the number of negatives");
-        new (self) LossForm{choose<LossKind>(kind, {"bce", "bpr", "softmax"}), sharing_of(sharing), count, cosine, temperature, factor};
+        new (self) LossForm{choose<LossKind>(kind, {"bce", "bpr", "softmax"}),
+                            sharing_of(sharing),
+                            count,
+                            cosine,
+                            temperature,
+                            factor};
       });
-  m.def("loss", [](In hidden, Weights table, int dim, Ids offsets, const LossForm& form, const TargetsArgument& targets,
-                   Out dhidden, const GradientArgument& out, int threads) {
-    const Table scored = Parameters(table).table(dim);
-    const Sequences sequences(offsets, hidden.size / dim);
-    const GradientTotals totals = loss_op(hidden, scored, sequences, form.on(targets, sequences, scored.rows), dhidden, unpack(out), threads);
-    return std::pair(totals.loss, totals.rows);
-  }, unlocked);
+  m.def(
+      "loss",
+      [](In hidden, Weights table, int dim, Ids offsets, const LossForm& form, const TargetsArgument& targets,
+         Out dhidden, const GradientArgument& out, int threads) {
+        const Table scored = Parameters(table).table(dim);
+        const Sequences sequences(offsets, hidden.size / dim);
+        const GradientTotals totals =
+            loss_op(hidden, scored, sequences, form.on(targets, sequences, scored.rows), dhidden, unpack(out),
+                    threads);
+        return std::pair(totals.loss, totals.rows);
+      },
+      unlocked);
 
   // Both classes keep pointers into the arrays of the lists that they are given, and so keep the lists.
   nb::class_<Network>(m, "Network")
       .def("__init__", build_network, nb::keep_alive<1, 2>())
       .def_prop_ro("dense_size", [](const Network& self) { return self.dense_size; })
-      .def("gradients", [](const Network& self, const PackedArgument& packed, const LossForm& form, const TargetsArgument& targets,
-                           const Rates& rates, int64_t key, bool bf16, const GradientArgument& out, int threads) {
-        const Tokens batch = unpack(packed, self);
-        const Objective objective = form.on(targets, batch.sequences, self.output.rows);
-        const GradientTotals totals = step_gradients(self, batch, objective, rates, key, bf16, unpack(out), threads);
-        return std::pair(totals.loss, totals.rows);
-      }, unlocked)
-      .def("encode", [](const Network& self, const PackedArgument& packed, bool last_only, Out out, int threads) {
-        encode(self, unpack(packed, self), last_only, out, threads);
-      }, unlocked);
+      .def(
+          "gradients",
+          [](const Network& self, const PackedArgument& packed, const LossForm& form,
+             const TargetsArgument& targets, const Rates& rates, int64_t key, bool bf16,
+             const GradientArgument& out, int threads) {
+            const Tokens batch = unpack(packed, self);
+            const Objective objective = form.on(targets, batch.sequences, self.output.rows);
+            const GradientTotals totals =
+                step_gradients(self, batch, objective, rates, key, bf16, unpack(out), threads);
+            return std::pair(totals.loss, totals.rows);
+          },
+          unlocked)
+      .def(
+          "states",
+          [](const Network& self, const PackedArgument& packed, const Rates& rates, int64_t key, Out out,
+             int threads) { states_forward(self, unpack(packed, self), rates, key, out, threads); },
+          unlocked)
+      .def(
+          "states_backward",
+          [](const Network& self, const PackedArgument& packed, const Rates& rates, int64_t key, In upstream,
+             const GradientArgument& out, int threads) {
+            return states_backward(self, unpack(packed, self), rates, key, upstream, unpack(out), threads);
+          },
+          unlocked)
+      .def(
+          "last_states",
+          [](const Network& self, const PackedArgument& packed, Out out, int threads) {
+            last_states(self, unpack(packed, self), out, threads);
+          },
+          unlocked);
   nb::class_<Adam>(m, "Adam")
-      .def("__init__", [](Adam* self, const std::vector<Out>& dense, const std::vector<Out>& tables, Out dense_moments,
-                          Out table_moments, const std::vector<bool>& decays, int dim, const std::array<double, 5>& numbers, bool lazy) {
-        const auto [beta1, beta2, eps, weight_decay, clip] = numbers;
-        new (self) Adam(dense, decays, tables, dim, dense_moments, table_moments, {beta1, beta2, eps, weight_decay, clip, lazy});
-      }, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>())
-      .def("apply", [](const Adam& self, In dense, Ids rows, In values, double rate, int64_t step, int threads) {
-        return self.apply(dense, rows, values, rate, step, threads);
-      }, unlocked);
+      .def(
+          "__init__",
+          [](Adam* self, const std::vector<Out>& dense, const std::vector<Out>& tables, Out dense_moments,
+             Out table_moments, const std::vector<bool>& decays, int dim,
+             const std::array<double, 5>& numbers, bool lazy) {
+            const auto [beta1, beta2, eps, weight_decay, clip] = numbers;
+            new (self) Adam(dense, decays, tables, dim, dense_moments, table_moments,
+                            {beta1, beta2, eps, weight_decay, clip, lazy});
+          },
+          nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>())
+      .def(
+          "apply",
+          [](const Adam& self, In dense, Ids rows, In values, double rate, int64_t step, int threads) {
+            return self.apply(dense, rows, values, rate, step, threads);
+          },
+          unlocked);
 }
 
 void bind_batches(nb::module_& m) {
   using IdsOut = Array<int32_t>;
-  m.def("pack", [](const RaggedArgument& histories, const std::tuple<int, std::string, bool, int>& form, bool with_targets,
-                   Index first_row, const std::tuple<IdsOut, IdsOut, IdsOut, IdsOut, Out, IdsOut>& out) {
-    const auto& [max_len, order, attended, first_position] = form;
-    const auto& [items, positions, row_ids, offsets, key_bias, targets] = out;
-    const Index count = std::get<1>(histories).size;
-    const PackForm how{max_len, choose<PositionOrder>(order, {"end", "start", "reversed"}), attended, first_position};
-    return pack(unpack(histories, count), count, how, with_targets, first_row, {items, positions, row_ids, offsets, targets, key_bias});
-  }, unlocked);
-  m.def("negatives", [](Ids row_ids, Ids offsets, const std::string& sharing, int count, int32_t items, int64_t key,
-                        const RaggedArgument& seen, Ids pool, Index first_row, IdsOut out, int threads) {
-    const Sequences sequences(offsets, row_ids.size);
-    Negatives(key, count, items, unpack(seen, sequences.count), pool).draw(sequences, row_ids, sharing_of(sharing), first_row, out, std::max(threads, 1));
-  }, unlocked);
+  m.def(
+      "pack",
+      [](const RaggedArgument& histories, const std::tuple<int, std::string, bool, int>& form,
+         bool with_targets, Index first_row,
+         const std::tuple<IdsOut, IdsOut, IdsOut, IdsOut, Out, IdsOut>& out) {
+        const auto& [max_len, order, attended, first_position] = form;
+        const auto& [items, positions, row_ids, offsets, key_bias, targets] = out;
+        const Index count = std::get<1>(histories).size;
+        const PackForm how{max_len, choose<PositionOrder>(order, {"end", "start", "reversed"}), attended,
+                           first_position};
+        return pack(unpack(histories, count), count, how, with_targets, first_row,
+                    {items, positions, row_ids, offsets, targets, key_bias});
+      },
+      unlocked);
+  m.def(
+      "negatives",
+      [](Ids row_ids, Ids offsets, const std::string& sharing, int count, int32_t items, int64_t key,
+         const RaggedArgument& seen, Ids pool, Index first_row, IdsOut out, int threads) {
+        const Sequences sequences(offsets, row_ids.size);
+        Negatives(key, count, items, unpack(seen, sequences.count), pool)
+            .draw(sequences, row_ids, sharing_of(sharing), first_row, out, std::max(threads, 1));
+      },
+      unlocked);
 }
 
 Ranker ranker(In users, Weights table, int dim, const RaggedArgument& exclude) {
-  return {users, Parameters(table).table(dim), std::get<0>(exclude), std::get<1>(exclude), std::get<2>(exclude)};
+  return {users, Parameters(table).table(dim), std::get<0>(exclude), std::get<1>(exclude),
+          std::get<2>(exclude)};
 }
 
 }  // namespace
@@ -233,11 +324,15 @@ MODULE(SASREC_MODULE) {
   bind_layer_ops(m);
   bind_training(m);
   bind_batches(m);
-  m.def("top_k", [](In users, Weights table, int dim, const RaggedArgument& exclude, Index k, Array<const bool> allowed,
-                    Out scores, Array<int32_t> items, int threads) {
-    ranker(users, table, dim, exclude).top_k(k, allowed, scores, items, threads);
-  }, unlocked);
-  m.def("rank", [](In users, Weights table, int dim, const RaggedArgument& exclude, Ids targets, Array<int32_t> ranks, int threads) {
-    ranker(users, table, dim, exclude).rank(targets, ranks, threads);
-  }, unlocked);
+  m.def(
+      "top_k",
+      [](In users, Weights table, int dim, const RaggedArgument& exclude, Index k, Array<const bool> allowed,
+         Out scores, Array<int32_t> items,
+         int threads) { ranker(users, table, dim, exclude).top_k(k, allowed, scores, items, threads); },
+      unlocked);
+  m.def(
+      "rank",
+      [](In users, Weights table, int dim, const RaggedArgument& exclude, Ids targets, Array<int32_t> ranks,
+         int threads) { ranker(users, table, dim, exclude).rank(targets, ranks, threads); },
+      unlocked);
 }

@@ -15,7 +15,8 @@ class BranchEnd {
   Matrix x;
 
  public:
-  BranchEnd(const Affine& layer, int width, const Norm& after, const Dropout& drop, const uint32_t* tile_row_ids)
+  BranchEnd(const Affine& layer, int width, const Norm& after, const Dropout& drop,
+            const uint32_t* tile_row_ids)
       : projection(layer), dim(width), norm(after), dropout(drop), row_ids(tile_row_ids) {}
 
   Matrix forward(const Tile& tile, Matrix input, Matrix residual) {

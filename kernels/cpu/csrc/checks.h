@@ -42,7 +42,8 @@ struct Sequences {
   const int32_t* offsets;
   int count, tokens;
 
-  Sequences(Ids bounds, Index token_count) : offsets(bounds.data), count(int(bounds.size - 1)), tokens(int(token_count)) {
+  Sequences(Ids bounds, Index token_count)
+      : offsets(bounds.data), count(int(bounds.size - 1)), tokens(int(token_count)) {
     require(bounds.size >= 1 && bounds.size < INT32_MAX && bounds[0] == 0 && bounds[count] == token_count,
             "offsets must run from 0 to the number of tokens");
     require(std::is_sorted(offsets, offsets + bounds.size), "offsets must not fall");
@@ -68,7 +69,9 @@ struct Ragged {
   const int32_t* begin(Index row) const { return values + starts[row]; }
   const int32_t* end(Index row) const { return values + ends[row]; }
   Index length(Index row) const { return ends[row] - starts[row]; }
-  bool sorted_row_has(Index row, int32_t item) const { return std::binary_search(begin(row), end(row), item); }
+  bool sorted_row_has(Index row, int32_t item) const {
+    return std::binary_search(begin(row), end(row), item);
+  }
 };
 
 }  // namespace sasrec

@@ -34,8 +34,8 @@ class Embed {
 
  public:
   // The ids are the tile's own.
-  Embed(const Embeddings& embeddings, const Dropout& drop, const int32_t* item_ids, const int32_t* position_ids,
-        const uint32_t* tile_row_ids)
+  Embed(const Embeddings& embeddings, const Dropout& drop, const int32_t* item_ids,
+        const int32_t* position_ids, const uint32_t* tile_row_ids)
       : layers(embeddings),
         norm(embeddings.norm, embeddings.eps),
         dropout(drop),
@@ -49,7 +49,8 @@ class Embed {
     for (int t = 0; t < tile.tokens; ++t) layers.items.prefetch(items[t]);
     const Matrix x = tile.matrix(dim);
     tile.from_tokens(x, dim, [&](Index t, Index f, int count) {
-      const Floats position = layers.positions.data ? load_first(layers.positions[positions[t]] + f, count) : Floats{};
+      const Floats position =
+          layers.positions.data ? load_first(layers.positions[positions[t]] + f, count) : Floats{};
       return load_first(layers.items[items[t]] + f, count) * layers.scale + position;
     });
     const Matrix y = norm.forward(tile, x);
@@ -60,6 +61,7 @@ class Embed {
   // Overwrites `flow`. Pads teach the tables nothing.
   void backward(const Tile& tile, Slot& slot, Matrix flow) const {
     const int dim = layers.items.dim;
+    for (int t = 0; t < tile.tokens; ++t) slot.table.prefetch(items[t]);
     if (dropout) dropout.apply(tile, row_ids, dim, flow, flow);
     norm.backward(tile, slot.dense, flow, flow);
     const Matrix by_token = tile.by_token(flow, dim);

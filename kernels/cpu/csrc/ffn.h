@@ -26,13 +26,15 @@ class Ffn {
   Matrix normed, hidden, slopes;
 
  public:
-  Ffn(const FfnLayers& layers, FfnForm how, const Dropout& inner, const Dropout& outer, const uint32_t* tile_row_ids)
+  Ffn(const FfnLayers& layers, FfnForm how, const Dropout& inner, const Dropout& outer,
+      const uint32_t* tile_row_ids)
       : up(layers.up),
         form(how),
         norm(how.wiring == Wiring::post ? Affine{} : layers.norm, how.eps),
         dropout(inner),
         row_ids(tile_row_ids),
-        end(layers.down, up.inputs, Norm(how.wiring == Wiring::post ? layers.norm : Affine{}, how.eps), outer, row_ids) {}
+        end(layers.down, up.inputs, Norm(how.wiring == Wiring::post ? layers.norm : Affine{}, how.eps), outer,
+            row_ids) {}
 
   Matrix forward(const Tile& tile, Matrix x) {
     normed = norm.forward(tile, x);
@@ -45,9 +47,8 @@ class Ffn {
         h[r][v] = activated.value * factor, s[r][v] = activated.slope * factor;
       });
     } else {
-      dropout.for_cells(tile, row_ids, up.outputs, [=](int r, int v, Floats factor) {
-        h[r][v] = max(Floats{}, h[r][v]) * factor;
-      });
+      dropout.for_cells(tile, row_ids, up.outputs,
+                        [=](int r, int v, Floats factor) { h[r][v] = max(Floats{}, h[r][v]) * factor; });
     }
     return end.forward(tile, h, !form.residual ? Matrix{} : form.wiring == Wiring::paper ? normed : x);
   }

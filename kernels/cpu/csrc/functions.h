@@ -20,7 +20,8 @@ ALWAYS_INLINE Floats exp2_nonpositive(Floats x) {
   constexpr float ROUNDER = 0x1.8p23f + 127;
   x = max(splat(-127), x);
   const Floats rounded = x + ROUNDER, fraction = x - (rounded - ROUNDER);
-  const Floats power = polynomial(fraction, {.00132647461f, .0096715204f, .0555073377f, .24022242f, .693146978f, 1.f});
+  const Floats power =
+      polynomial(fraction, {.00132647461f, .0096715204f, .0555073377f, .24022242f, .693146978f, 1.f});
   return power * Floats(Words(rounded) << 23);
 }
 
@@ -41,8 +42,9 @@ ALWAYS_INLINE ValueAndSlope softplus(Floats x) {
 // The exact (erf) form. The normal distribution's tail is its density times a fitted polynomial.
 ALWAYS_INLINE ValueAndSlope gelu(Floats x) {
   const Floats bell = exp2_nonpositive(x * x * (-LOG2_E / 2)), t = 1 / (1 + .28f * abs(x));
-  const Floats tail = bell * t * polynomial(t, {-.000401127279f, -.104683583f, .389413076f, -.238589273f,
-                                                .271211585f, .0663077713f, .116741538f});
+  const Floats tail = bell * t *
+                      polynomial(t, {-.000401127279f, -.104683583f, .389413076f, -.238589273f, .271211585f,
+                                     .0663077713f, .116741538f});
   const Floats below = x > 0 ? 1 - tail : tail;
   return {x * below, below + x * bell * .398942280401f};
 }

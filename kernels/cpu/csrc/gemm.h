@@ -78,9 +78,7 @@ void multiply_block(const Product& product, int row, int vector) {
     }
   }
   const Matrix out = product.out.from(row, vector);
-  UNROLL for (int r = 0; r < ROWS; ++r) {
-    UNROLL for (int v = 0; v < VECTORS; ++v) out[r][v] = sums[r][v];
-  }
+  UNROLL for (int r = 0; r < ROWS; ++r) { UNROLL for (int v = 0; v < VECTORS; ++v) out[r][v] = sums[r][v]; }
 }
 
 template <class Math, int... I>
@@ -120,7 +118,8 @@ void dot_block(float* out, Index out_stride, Matrix a, Matrix b, int vectors) {
   constexpr int GROUPS = LANES / 4;
   UNROLL for (int first = 0; first < ROWS; first += GROUPS) {
     Floats groups[GROUPS];
-    UNROLL for (int g = 0; g < GROUPS; ++g) groups[g] = sum_elements<1, 4>(sums[std::min(first + g, ROWS - 1)]);
+    UNROLL for (int g = 0; g < GROUPS; ++g) groups[g] =
+        sum_elements<1, 4>(sums[std::min(first + g, ROWS - 1)]);
     const Floats totals = sum_elements<4, GROUPS>(groups);
     UNROLL for (int g = 0; g < GROUPS; ++g) {
       if (first + g >= ROWS) break;
@@ -151,8 +150,8 @@ void add_dots_with(float* out, Matrix a, int rows, Matrix b, int columns, int ve
       for_even_pieces(rows, DOT_ROWS, [&](int row, int height) {
         for (int column = first; column < std::min(columns, first + band); column += DOT_COLUMNS) {
           const int width = std::min(DOT_COLUMNS, columns - column);
-          blocks[(height - 1) * DOT_COLUMNS + width - 1](
-              out + Index(row) * columns + column, columns, a.from(row, vector), b.from(column, vector), length);
+          blocks[(height - 1) * DOT_COLUMNS + width - 1](out + Index(row) * columns + column, columns,
+                                                         a.from(row, vector), b.from(column, vector), length);
         }
       });
     }

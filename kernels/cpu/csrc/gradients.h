@@ -16,6 +16,8 @@ class RowSums {
   int shift = 0;
   Matrix sums;
 
+  size_t home(int32_t row) const { return uint32_t(row) * 0x9E3779B9u >> shift; }
+
  public:
   // No more than `touches` rows will be asked for.
   void reset(Index table_rows, int dim, Index touches) {
@@ -26,7 +28,8 @@ class RowSums {
     if (touches >= table_rows) {
       std::memset(static_cast<void*>(sums.data), 0, capacity * stride * sizeof(Floats));
     } else {
-      for (shift = 31; (Index(1) << (32 - shift)) < 2 * capacity; --shift) {}
+      for (shift = 31; (Index(1) << (32 - shift)) < 2 * capacity; --shift) {
+      }
       cells.assign(size_t(1) << (32 - shift), Cell{-1, 0});
     }
   }
@@ -35,9 +38,14 @@ class RowSums {
   const std::vector<int32_t>& touched() const { return rows; }
   Matrix entries() const { return sums; }
 
+  void prefetch(int32_t row) const {
+    if (!whole()) return __builtin_prefetch(&cells[home(row)]);
+    for (int v = 0; v < sums.stride; v += 16 / LANES) __builtin_prefetch(sums[row] + v, 1);
+  }
+
   Floats* operator[](int32_t row) {
     if (whole()) return sums[row];
-    size_t at = uint32_t(row) * 0x9E3779B9u >> shift;
+    size_t at = home(row);
     for (; cells[at].row != row; at = (at + 1) & (cells.size() - 1)) {
       if (cells[at].row >= 0) continue;
       cells[at] = {row, int32_t(rows.size())};
@@ -133,10 +141,13 @@ class Gradients {
       rows_before[word + 1] = rows_before[word] + __builtin_popcountll(present[word]);
     }
     totals.rows = rows_before.back();
-    require(out.rows.size >= totals.rows && out.values.size >= totals.rows * dim, "no room for the table's gradient");
+    require(out.rows.size >= totals.rows && out.values.size >= totals.rows * dim,
+            "no room for the table's gradient");
     parallel_for(parts + divide_up(out.dense.size, MERGE_PIECE), threads, [&](Index task) {
-      if (task < parts) add_up_rows(out, int(task));
-      else add_up_dense(out.dense, (task - parts) * MERGE_PIECE);
+      if (task < parts)
+        add_up_rows(out, int(task));
+      else
+        add_up_dense(out.dense, (task - parts) * MERGE_PIECE);
     });
     return totals;
   }
@@ -153,9 +164,11 @@ class Gradients {
     const Index first = part * part_rows, last = std::min(table_rows, first + part_rows);
     const Index begin = rows_before[first / 64], end = rows_before[divide_up(last, 64)];
     for (Index word = first / 64, at = begin; at < end; ++word) {
-      for (uint64_t bits = present[word]; bits; bits &= bits - 1) out.rows[at++] = int32_t(word * 64 + __builtin_ctzll(bits));
+      for (uint64_t bits = present[word]; bits; bits &= bits - 1)
+        out.rows[at++] = int32_t(word * 64 + __builtin_ctzll(bits));
     }
-    // Summed in aligned rows first: adding into the caller's, which overlap within vectors, stalls on each store.
+    // Summed in aligned rows first: adding into the caller's, which overlap within vectors, stalls on each
+    // store.
     const Matrix totals = Matrix::zeros(Arena::of_thread(), end - begin, vectors_for(dim));
     const auto add = [&](Index at, const Floats* sums) {
       for (int v = 0; v < totals.stride; ++v) totals[at - begin][v] += sums[v];

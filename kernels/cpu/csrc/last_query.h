@@ -28,7 +28,8 @@ inline Matrix attend_last(const Tile& tile, const Tile& last, const Affine& qkv,
     const int first = from / LANES, vectors = vectors_for(from + length) - first;
     const Matrix weights = Matrix::take(tile.arena, heads, vectors), keys = keyed.from(0, first);
     const Index stride = folded.stride * LANES;
-    multiply_with<Fp32Math>(weights, {folded.floats(0) + s, dim * stride, stride}, keys, {heads, dim, vectors}, {});
+    multiply_with<Fp32Math>(weights, {folded.floats(0) + s, dim * stride, stride}, keys,
+                            {heads, dim, vectors}, {});
     for (int head = 0; head < heads; ++head) {
       Floats* const row = weights[head];
       Floats tops = splat(-INF), sum = {};

@@ -25,15 +25,16 @@ inline void linear_forward(const Tile& tile, const Affine& layer, Matrix y, Matr
 }
 
 // dx = addend + the gradient that reaches x. The parameters' gradients are added to `gradient`.
-inline void linear_backward(
-    const Tile& tile, const Affine& layer, float* gradient, Matrix dx, Matrix dy, Matrix x, Matrix addend = {}) {
+inline void linear_backward(const Tile& tile, const Affine& layer, float* gradient, Matrix dx, Matrix dy,
+                            Matrix x, Matrix addend = {}) {
   add_lane_sums(gradient + layer.bias_gradient, layer.outputs, [&](Index row) {
     Floats sum = {};
     for (int v = 0; v < tile.vectors; ++v) sum += dy[row][v];
     return sum;
   });
   tile.add_dots(gradient + layer.weight_gradient, dy, layer.outputs, x, layer.inputs);
-  tile.multiply(dx, layer.scalars().transposed(), dy, {layer.inputs, layer.outputs, tile.vectors}, {nullptr, addend});
+  tile.multiply(dx, layer.scalars().transposed(), dy, {layer.inputs, layer.outputs, tile.vectors},
+                {nullptr, addend});
 }
 
 // Without parameters, it passes everything through.
@@ -109,7 +110,8 @@ class Norm {
         }
         weight_sums[f] = weight_sum, bias_sums[f] = bias_sum;
       }
-      UNROLL for (int v = 0; v < WIDTH; ++v) shift[v] /= float(features), stretch[v] *= scale[v] / float(features);
+      UNROLL for (int v = 0; v < WIDTH; ++v) shift[v] /= float(features),
+          stretch[v] *= scale[v] / float(features);
       for (int f = 0; f < features; ++f) {
         const float weight = layer.weight[f];
         UNROLL for (int v = 0; v < WIDTH; ++v) {

@@ -22,7 +22,10 @@ struct Objective {
   // A bound on the table rows that scoring so many tokens touches.
   Index touches(Index tokens, Index sequences) const {
     if (sharing == Sharing::catalogue) return INT32_MAX;
-    return tokens + (sharing == Sharing::position ? tokens : sharing == Sharing::sequence ? sequences : 1) * count;
+    return tokens + (sharing == Sharing::position   ? tokens
+                     : sharing == Sharing::sequence ? sequences
+                                                    : 1) *
+                        count;
   }
 };
 
@@ -30,6 +33,8 @@ class Loss {
   static constexpr int STRIP_VECTORS = 64 / LANES, BLOCK_ROWS = 96;
   // The most exponentials that a strip keeps until its softmax is known. Past it they are recomputed.
   static constexpr Index MOST_KEPT = 1 << 22;
+  // The most pairs of a token and a negative of its own that wait together for their rows' gradients.
+  static constexpr int MOST_PAIRS = 1 << 16;
 
   const Tile& tile;
   const Objective& objective;
@@ -49,7 +54,12 @@ class Loss {
     dstates = tile.zeros(dim);
     const Arena::Scope scope(tile.arena);
     const int32_t* const target_ids = tile.gather(objective.targets);
-    for (int t = 0; t < tile.tokens; ++t) target.table.prefetch(target_ids[t]);
+    const bool few = objective.sharing == Sharing::position && objective.count <= 4;
+    for (int t = 0; t < tile.tokens; ++t) {
+      prefetch(target_ids[t]);
+      for (int k = 0; few && k < objective.count; ++k)
+        prefetch(objective.negatives[Index(tile.sources[t]) * objective.count + k]);
+    }
     targets = reinterpret_cast<const Ints*>(target_ids);
     const Floats* const scales = scale_states(hidden);
     states_by_token = tile.by_token(states, dim);
@@ -65,7 +75,11 @@ class Loss {
       positives[v] = wanted[v].scores[0] - log_q(targets[v]);
     }
     score_negatives();
-    for (int v = 0; v < tile.vectors; ++v) own_backward(wanted[v], v, dpositives + v);
+    for (int v = 0; v < tile.vectors; ++v) {
+      wanted[v].dscores[0] = dpositives[v];
+      wanted[v].backward_states(dstates_by_token.from(v * LANES), tokens_in(v));
+      wanted[v].backward_rows(states_by_token.from(v * LANES), tokens_in(v));
+    }
 
     const Matrix gathered = tile.matrix(dim), d = dstates, by_token = dstates_by_token;
     tile.from_tokens(gathered, dim, [=](Index t, Index f, int) { return by_token[t][f / LANES]; });
@@ -83,7 +97,8 @@ class Loss {
     states = tile.matrix(dim);
     Floats* const scales = tile.arena.take<Floats>(tile.vectors);
     for (int v = 0; v < tile.vectors; ++v) {
-      scales[v] = (objective.cosine ? inverse_norm(column_dot(hidden, hidden, v)) : splat(1)) / objective.temperature;
+      scales[v] =
+          (objective.cosine ? inverse_norm(column_dot(hidden, hidden, v)) : splat(1)) / objective.temperature;
     }
     tile.for_cells(dim, [&](int f, int v) { states[f][v] = hidden[f][v] * scales[v]; });
     return scales;
@@ -118,14 +133,24 @@ class Loss {
     return {objective.kind, positives[v], targets[v] != 0 ? inside : Floats{}, objective.factor};
   }
 
-  void own_backward(const OwnRows& rows, int v, Floats* dscores) const {
-    const int first = v * LANES, tokens = std::min(LANES, tile.tokens - first);
-    rows.backward(tile.arena, states_by_token.from(first), dstates_by_token.from(first), dscores, tokens);
+  int tokens_in(int v) const { return std::min(LANES, tile.tokens - v * LANES); }
+
+  void prefetch(int32_t item) const {
+    target.table.prefetch(item);
+    target.sums->prefetch(target.first_row + item);
   }
 
   void score_negatives() {
     if (objective.sharing == Sharing::position) {
-      for (int v = 0; v < tile.vectors; ++v) score_own(v);
+      for_even_pieces(tile.vectors, std::max(1, MOST_PAIRS / LANES / objective.count),
+                      [&](int first, int vectors) {
+                        const Arena::Scope scope(tile.arena);
+                        OwnRows* const rows = tile.arena.take<OwnRows>(vectors);
+                        for (int c = 0; c < vectors; ++c)
+                          score_own(*new (rows + c) OwnRows(tile.arena, target, objective.count), first + c);
+                        OwnRows::backward_rows(tile.arena, rows, vectors, states_by_token.from(first * LANES),
+                                               tile.tokens - first * LANES);
+                      });
     } else if (objective.sharing == Sharing::sequence) {
       for (int s = 0; s < tile.sequences; ++s) {
         const int32_t* const row = objective.negatives + Index(tile.sequence_ids[s]) * objective.count;
@@ -140,37 +165,36 @@ class Loss {
     return int(std::upper_bound(tile.offsets, tile.offsets + tile.sequences, token) - tile.offsets) - 1;
   }
 
-  void score_own(int v) {
-    const Arena::Scope scope(tile.arena);
-    const int count = objective.count, first = v * LANES, tokens = std::min(LANES, tile.tokens - first);
-    OwnRows rows(tile.arena, target, count);
+  // All but the rows' gradients.
+  void score_own(OwnRows& rows, int v) {
+    const int count = objective.count, first = v * LANES, tokens = tokens_in(v);
     for_vectors(count, [&](Index k, int present) {
       Floats block[LANES] = {};
       for (int lane = 0; lane < tokens; ++lane) {
         const int32_t* const ids = objective.negatives + Index(tile.sources[first + lane]) * count + k;
-        std::memcpy(block + lane, ids, present == LANES ? sizeof(Floats) : present * sizeof(int32_t));
+        block[lane] =
+            load_first(reinterpret_cast<const float*>(ids), present);  // bits alone: nothing computes on them
       }
       transpose(block);
-      std::memcpy(rows.ids + k, block, present * sizeof(Floats));
+      for (int i = 0; i < present; ++i) rows.ids[k + i] = Ints(block[i]);
     });
-    for (int lane = 0; lane < tokens; ++lane) {
-      target.table.prefetch(rows.ids[0][lane]);
-      if (!objective.seen) continue;
+    for (int lane = 0; objective.seen && lane < tokens; ++lane) {
       const int sequence = tile.sequence_ids[sequence_of(first + lane)];
       for (int k = 0; k < count; ++k) {
         if (objective.seen.sorted_row_has(sequence, rows.ids[k][lane])) rows.ids[k][lane] = 0;
       }
     }
     rows.forward(states_by_token.from(first));
-    const Matrix logits = Matrix::take(tile.arena, count, 1);
+    const Matrix logits = {rows.dscores, 1};
     for (int k = 0; k < count; ++k) {
-      const Floats real = rows.ids[k] != 0 ? rows.scores[k] - log_q(rows.ids[k]) : splat(-INF);
+      const Floats corrected = objective.log_q ? rows.scores[k] - log_q(rows.ids[k]) : rows.scores[k];
+      const Floats real = rows.ids[k] != 0 ? corrected : splat(-INF);
       logits[k][0] = rows.ids[k] != targets[v] ? real : splat(-INF);
     }
     LossTerms lanes = terms(v, 0, tile.tokens);
     lanes.correct(logits, count, lanes.take(logits, count));
     total += lanes.finish(dpositives[v]);
-    own_backward(rows, v, logits.data);
+    rows.backward_states(dstates_by_token.from(first), tokens);
   }
 
   // Tokens first..last against one list of negatives, or with no list, against the catalogue.
@@ -186,7 +210,8 @@ class Loss {
     const int first_vector = first / LANES;
     for_even_pieces(vectors_for(last) - first_vector, STRIP_VECTORS, [&](int skipped, int vectors) {
       const int v = first_vector + skipped;
-      score_strip({ids, count, v, vectors, std::max(first, v * LANES), std::min(last, (v + vectors) * LANES)});
+      score_strip(
+          {ids, count, v, vectors, std::max(first, v * LANES), std::min(last, (v + vectors) * LANES)});
     });
   }
 
@@ -203,7 +228,8 @@ class Loss {
     const Matrix kept = Matrix::take(tile.arena, keep ? strip.count : BLOCK_ROWS, vectors);
     const Matrix shifts = Matrix::take(tile.arena, divide_up(strip.count, BLOCK_ROWS), vectors);
     LossTerms* const lanes = tile.arena.take<LossTerms>(vectors);
-    for (int c = 0; c < vectors; ++c) new (lanes + c) LossTerms(terms(strip.vector + c, strip.first, strip.last));
+    for (int c = 0; c < vectors; ++c)
+      new (lanes + c) LossTerms(terms(strip.vector + c, strip.first, strip.last));
     // Copied out of the wide tile, so that the products find them close together.
     const Matrix own = Matrix::take(tile.arena, dim, vectors), down = Matrix::zeros(tile.arena, dim, vectors);
     for (int f = 0; f < dim; ++f) std::copy_n(states[f] + strip.vector, vectors, own[f]);
@@ -229,7 +255,8 @@ class Loss {
           if (pass) lanes[c].correct(block.from(0, c), count, shift[c]);
         }
         if (pass != int(softmax)) continue;
-        rows.backward(block, down, vectors, states_by_token.from(origin), strip.first - origin, strip.last - strip.first);
+        rows.backward(block, down, vectors, states_by_token.from(origin), strip.first - origin,
+                      strip.last - strip.first);
       }
     }
     for (int c = 0; c < vectors; ++c) total += lanes[c].finish(dpositives[strip.vector + c]);

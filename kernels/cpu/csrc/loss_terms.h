@@ -20,7 +20,10 @@ class LossTerms {
  public:
   // `factor` weighs BCE's positive term, or each of BPR's terms.
   LossTerms(LossKind loss_kind, Floats positive_logits, Floats weights, float factor)
-      : kind(loss_kind), weight(kind == LossKind::bpr ? weights * factor : weights), positive(positive_logits), top(positive) {
+      : kind(loss_kind),
+        weight(kind == LossKind::bpr ? weights * factor : weights),
+        positive(positive_logits),
+        top(positive) {
     if (kind != LossKind::bce) return;
     const ValueAndSlope term = softplus(-positive);
     loss = term.value * factor;
@@ -53,7 +56,8 @@ class LossTerms {
     Floats total = {};
     for (int first = 0; first < count; first += RUN) {
       Floats sum = {};
-      for (int k = first; k < std::min(count, first + RUN); ++k) sum += logits[k][0] = exp_nonpositive(logits[k][0] - shift);
+      for (int k = first; k < std::min(count, first + RUN); ++k)
+        sum += logits[k][0] = exp_nonpositive(logits[k][0] - shift);
       total += sum;
     }
     return total;

@@ -1,6 +1,9 @@
 // Scratch memory, and the matrices that live in it.
 #pragma once
 
+#include <sys/mman.h>
+
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <new>
@@ -10,10 +13,31 @@
 
 namespace sasrec {
 
+#if defined(SASREC_SANITIZE)
+constexpr bool SANITIZED = true;
+#else
+constexpr bool SANITIZED = false;
+#endif
+
+constexpr size_t HUGE_PAGE = size_t(2) << 20;
+
+// Asks for huge pages under as much of this memory as they fit. They spare the address translations that
+// gathers miss, and spread evenly over the second-level cache. Where the system declines, nothing changes.
+inline void prefer_huge_pages([[maybe_unused]] const void* data, [[maybe_unused]] size_t bytes,
+                              [[maybe_unused]] bool in_use) {
+#if defined(MADV_HUGEPAGE)
+  constexpr int COLLAPSE = 25;  // MADV_COLLAPSE, which older headers lack
+  const uintptr_t start = reinterpret_cast<uintptr_t>(data),
+                  first = (start + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
+  const uintptr_t last = (start + bytes) / HUGE_PAGE * HUGE_PAGE;
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, in_use ? COLLAPSE : MADV_HUGEPAGE);
+#endif
+}
+
 // Uninitialised storage, aligned to a cache line, that only grows.
 class Buffer {
   struct Free {
-    void operator()(char* p) const { ::operator delete(p, std::align_val_t{64}); }
+    void operator()(char* p) const { std::free(p); }
   };
   std::unique_ptr<char, Free> bytes;
   size_t capacity = 0;
@@ -28,8 +52,14 @@ class Buffer {
     if (count * sizeof(T) > capacity || !bytes) {
       bytes.reset();
       capacity = 0;
-      bytes.reset(static_cast<char*>(::operator new(count * sizeof(T), std::align_val_t{64})));
-      capacity = count * sizeof(T);
+      size_t wanted = std::max<size_t>(count * sizeof(T), 1), alignment = 64;
+      if (!SANITIZED && wanted >= HUGE_PAGE / 4)
+        wanted = divide_up(wanted, HUGE_PAGE) * HUGE_PAGE, alignment = HUGE_PAGE;
+      void* memory;
+      if (posix_memalign(&memory, alignment, wanted)) throw std::bad_alloc();
+      prefer_huge_pages(memory, wanted, false);
+      bytes.reset(static_cast<char*>(memory));
+      capacity = wanted;
     }
     return reinterpret_cast<T*>(bytes.get());
   }
@@ -37,11 +67,8 @@ class Buffer {
 
 // A thread's stack of scratch memory. It is kept between calls, so it is warm and costs no page faults.
 class Arena {
-#if defined(SASREC_SANITIZE)
-  static constexpr size_t BLOCK = 0;  // each piece on its own, so that the sanitizer sees an overrun
-#else
-  static constexpr size_t BLOCK = size_t(8) << 20;
-#endif
+  // Under a sanitizer each piece is on its own, so that an overrun is seen.
+  static constexpr size_t BLOCK = SANITIZED ? 0 : 4 * HUGE_PAGE;
   std::vector<Buffer> blocks;
   size_t opened = 0, used = 0;
 
@@ -99,8 +126,12 @@ struct Matrix {
   Floats* data = nullptr;
   Index stride = 0;  // in vectors
 
-  static Matrix take(Arena& arena, Index rows, Index stride) { return {arena.take<Floats>(rows * stride), stride}; }
-  static Matrix zeros(Arena& arena, Index rows, Index stride) { return {arena.zeros<Floats>(rows * stride), stride}; }
+  static Matrix take(Arena& arena, Index rows, Index stride) {
+    return {arena.take<Floats>(rows * stride), stride};
+  }
+  static Matrix zeros(Arena& arena, Index rows, Index stride) {
+    return {arena.zeros<Floats>(rows * stride), stride};
+  }
 
   explicit operator bool() const { return data; }
   Floats* operator[](Index row) const { return data + row * stride; }

@@ -1,10 +1,10 @@
-// The step driver: takes a tile through every stage, the loss and back while it is in cache. Calls, no arithmetic.
+// Takes a tile through every stage and back while it is in cache. Calls, no arithmetic.
 #pragma once
 
 #include "attention.h"
+#include "embed.h"
 #include "ffn.h"
 #include "last_query.h"
-#include "loss.h"
 #include "qkv.h"
 
 namespace sasrec {
@@ -30,9 +30,7 @@ struct Network {
 
   int dim() const { return output.dim; }
 
-  double pair_cost() const {
-    return blocks.empty() ? 0 : 1.5 / (2 * dim() + blocks[0].ffn.up.outputs);
-  }
+  double pair_cost() const { return blocks.empty() ? 0 : 1.5 / (2 * dim() + blocks[0].ffn.up.outputs); }
 };
 
 // A packed batch, checked against a network.
@@ -48,7 +46,8 @@ struct Tokens {
         positions(position_ids.exactly(item_ids.size, "positions")),
         row_ids(as_words(rows.optional(item_ids.size, "row ids"))),
         key_bias(bias.optional(item_ids.size, "key bias")) {
-    if (tables.positions.data) check_ids(positions, item_ids.size, tables.positions.rows, "a position is out of range");
+    if (tables.positions.data)
+      check_ids(positions, item_ids.size, tables.positions.rows, "a position is out of range");
   }
 };
 
@@ -76,13 +75,16 @@ class Pass {
         items(tile.gather(batch.items)),
         row_ids(tile.gather(batch.row_ids)),
         key_bias(tile.gather(batch.key_bias)),
-        embed(net.embeddings, Dropout(rates[0], key, EMBEDDING_SITE), items, tile.gather(batch.positions), row_ids),
+        embed(net.embeddings, Dropout(rates[0], key, EMBEDDING_SITE), items, tile.gather(batch.positions),
+              row_ids),
         blocks(tile.arena.take<Block>(net.blocks.size())),
         final_norm(net.final_norm, net.final_eps) {
     const FfnForm form = net.form;
     for (int b = 0; b < depth(); ++b) {
       const BlockLayers& layers = net.blocks[b];
-      const auto dropout = [&](int site) { return Dropout(rates[1 + site], key, FIRST_BLOCK_SITE + SITES_A_BLOCK * b + site); };
+      const auto dropout = [&](int site) {
+        return Dropout(rates[1 + site], key, FIRST_BLOCK_SITE + SITES_A_BLOCK * b + site);
+      };
       const Norm after(form.wiring == Wiring::post ? layers.attention_norm : Affine{}, form.eps);
       new (blocks + b) Block{
           Qkv(layers.attention_norm, layers.qkv, form.wiring, form.eps),
@@ -102,7 +104,8 @@ class Pass {
       const Arena::Scope scope(tile.arena);
       const Block& block = blocks[b];
       block.ffn.backward(tile, slot.dense, zero_pads(tile, items, flow));
-      const Matrix dqkv = block.attention.backward(tile, block.attention_out.backward(tile, slot.dense, flow));
+      const Matrix dqkv =
+          block.attention.backward(tile, block.attention_out.backward(tile, slot.dense, flow));
       if (!network.form.residual) tile.for_cells(network.dim(), [=](int f, int v) { flow[f][v] = Floats{}; });
       block.qkv.backward(tile, slot.dense, flow, dqkv);
     }
@@ -117,7 +120,8 @@ class Pass {
       Block& block = blocks[depth() - 1];
       block.qkv.select_inputs(tile, x);
       const Matrix queried = last_columns(last, block.qkv.queried);
-      x = attend_last(tile, last, network.blocks.back().qkv, network.heads, queried, block.qkv.keyed, key_bias);
+      x = attend_last(tile, last, network.blocks.back().qkv, network.heads, queried, block.qkv.keyed,
+                      key_bias);
       x = finish_block(last, block, x, last_columns(last, block.qkv.residual));
     } else {
       x = last_columns(last, x);
@@ -141,12 +145,14 @@ class Pass {
   }
 
   Matrix finish_block(const Tile& on, Block& block, Matrix attended, Matrix residual) const {
-    return block.ffn.forward(on, block.attention_out.forward(on, attended, network.form.residual ? residual : Matrix{}));
+    return block.ffn.forward(
+        on, block.attention_out.forward(on, attended, network.form.residual ? residual : Matrix{}));
   }
 
   Matrix zero_pads(const Tile& on, const int32_t* ids, Matrix x) const {
     if (!network.zero_pads) return x;
-    on.for_cells(network.dim(), [=](int f, int v) { x[f][v] = load(as_words(ids) + v * LANES) != 0 ? x[f][v] : Floats{}; });
+    on.for_cells(network.dim(),
+                 [=](int f, int v) { x[f][v] = load(as_words(ids) + v * LANES) != 0 ? x[f][v] : Floats{}; });
     return x;
   }
 
@@ -158,39 +164,5 @@ class Pass {
     return picked;
   }
 };
-
-inline GradientTotals step_gradients(const Network& network, const Tokens& batch, const Objective& objective,
-                                     const Rates& rates, int64_t key, bool bf16, const GradientArrays& out, int threads) {
-  require(out.dense.size == network.dense_size, "the flat gradient's size");
-  require(batch.row_ids || !batch.sequences.tokens, "row ids");
-  require(!bf16 || has_bf16(), "this processor has no bf16 products");
-  const Index table_rows = network.output.rows * (network.tied ? 1 : 2);
-  // Each chunk's slot is cleared and added up, which only pays while slots are small beside the work.
-  const Index slot_rows = std::min(table_rows, objective.touches(batch.sequences.tokens, batch.sequences.count));
-  const bool large_slots = objective.sharing == Sharing::catalogue && slot_rows * network.dim() > 1 << 22;
-  const double pair_cost = objective.sharing == Sharing::catalogue || objective.count > 64 ? 0.3 : 1;
-  const Schedule schedule(batch.sequences, threads, network.pair_cost() * pair_cost, large_slots);
-  const auto touches = [&](int chunk) {
-    return schedule.tokens_in(chunk) + objective.touches(schedule.tokens_in(chunk), schedule.sequences_in(chunk));
-  };
-  const auto through = [&](Tile& tile, Slot& slot) {
-    tile.bf16 = bf16;
-    Pass pass(network, tile, batch, rates, key);
-    Loss loss(tile, objective, network.output, slot.table, network.tied ? 0 : int32_t(network.output.rows));
-    pass.backward(slot, loss.run(pass.forward(), slot.loss));
-  };
-  return Gradients::of_thread().collect(schedule, threads, Purpose::training, out, table_rows, network.dim(), touches, through);
-}
-
-// Every token's state, or each sequence's last (zeros for an empty one).
-inline void encode(const Network& network, const Tokens& batch, bool last_only, Out out, int threads) {
-  out.exactly(Index(last_only ? batch.sequences.count : batch.sequences.tokens) * network.dim(), "states");
-  if (last_only) std::fill_n(out.data, out.size, 0.f);
-  Schedule(batch.sequences, threads, 0).visit_all(threads, Purpose::inference, [&](const Tile& tile) {
-    Pass pass(network, tile, batch, Rates{}, 0);
-    if (last_only) pass.write_last(out.data);
-    else tile.write(out.data, pass.forward(), network.dim());
-  });
-}
 
 }  // namespace sasrec

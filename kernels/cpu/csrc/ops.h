@@ -1,12 +1,13 @@
 // The op driver: a parallel loop around one stage, on the caller's [T, D] arrays.
 #pragma once
 
-#include "network.h"
+#include "step.h"
 
 namespace sasrec {
 
-// One call of an op. Forward writes `results` from `inputs`. Backward, which has `upstream` gradients, replays
-// what it needs of forward, and writes the inputs' gradients to `results` and the parameters' to `gradients`.
+// One call of an op. Forward writes `results` from `inputs`. Backward, which has `upstream` gradients,
+// replays what it needs of forward, and writes the inputs' gradients to `results` and the parameters' to
+// `gradients`.
 class Call {
  public:
   std::vector<In> inputs, upstream;
@@ -26,7 +27,8 @@ class Call {
     require(!backward() || results.size() == input_count, "the op's gradients");
     for (const In& array : inputs) array.exactly(tokens * dim, "an input's size");
     for (const In& array : upstream) array.exactly(tokens * output_width, "a gradient's size");
-    for (const Out& array : results) array.exactly(tokens * (backward() ? dim : output_width), "a result's size");
+    for (const Out& array : results)
+      array.exactly(tokens * (backward() ? dim : output_width), "a result's size");
   }
 
   Dropout dropout(double rate, int site) const {
@@ -50,7 +52,8 @@ class Call {
 
   // Calls body(tile, slot) on every tile; there is no slot going forward. Gives the table rows written.
   template <class Body>
-  Index run(const Sequences& sequences, Index dense_size, Index table_rows, Index rows_a_token, Body body) const {
+  Index run(const Sequences& sequences, Index dense_size, Index table_rows, Index rows_a_token,
+            Body body) const {
     const Schedule schedule(sequences, threads, 0);
     if (!backward()) {
       schedule.visit_all(threads, Purpose::inference, [&](const Tile& tile) { body(tile, nullptr); });
@@ -59,7 +62,9 @@ class Call {
     gradients.dense.exactly(dense_size, "the flat gradient's size");
     const auto touches = [&](int chunk) { return schedule.tokens_in(chunk) * rows_a_token; };
     const auto through = [&](const Tile& tile, Slot& slot) { body(tile, &slot); };
-    return Gradients::of_thread().collect(schedule, threads, Purpose::replay, gradients, table_rows, dim, touches, through).rows;
+    return Gradients::of_thread()
+        .collect(schedule, threads, Purpose::replay, gradients, table_rows, dim, touches, through)
+        .rows;
   }
 
   template <class Body>
@@ -92,8 +97,12 @@ class Parameters {
     const In weight = take(), bias = take();
     if (!weight.size) return {};
     if (!outputs) outputs = int(std::min<Index>(bias.size, INT32_MAX));
-    const Affine layer{weight.exactly(Index(outputs) * inputs, "a weight's size"), bias.exactly(outputs, "a bias's size"),
-                       outputs, inputs, dense_size, dense_size + weight.size};
+    const Affine layer{weight.exactly(Index(outputs) * inputs, "a weight's size"),
+                       bias.exactly(outputs, "a bias's size"),
+                       outputs,
+                       inputs,
+                       dense_size,
+                       dense_size + weight.size};
     dense_size += weight.size + bias.size;
     return layer;
   }
@@ -117,8 +126,8 @@ class Parameters {
   }
 };
 
-inline Index embed_op(const Call& call, const std::vector<In>& weights, Ids items, Ids positions, float scale, float eps,
-                      double rate, int site) {
+inline Index embed_op(const Call& call, const std::vector<In>& weights, Ids items, Ids positions, float scale,
+                      float eps, double rate, int site) {
   call.expect(0, 1, call.dim);
   Parameters parameters(weights);
   const Embeddings layers = parameters.embeddings(call.dim, true, scale, eps);
@@ -127,10 +136,13 @@ inline Index embed_op(const Call& call, const std::vector<In>& weights, Ids item
   const Tokens batch(layers, items, positions, {}, {sequences.offsets, sequences.count + 1}, {});
   const Dropout dropout = call.dropout(rate, site);
   return call.run(sequences, parameters.dense_size, layers.items.rows, 1, [&](const Tile& tile, Slot* slot) {
-    Embed stage(layers, dropout, tile.gather(batch.items), tile.gather(batch.positions), call.tile_row_ids(tile));
+    Embed stage(layers, dropout, tile.gather(batch.items), tile.gather(batch.positions),
+                call.tile_row_ids(tile));
     const Matrix y = stage.forward(tile);
-    if (slot) stage.backward(tile, *slot, call.read(tile, call.upstream, 0));
-    else call.write(tile, y, 0);
+    if (slot)
+      stage.backward(tile, *slot, call.read(tile, call.upstream, 0));
+    else
+      call.write(tile, y, 0);
   });
 }
 
@@ -139,7 +151,8 @@ inline void qkv_op(const Call& call, const std::vector<In>& weights, Wiring wiri
   const bool paper = wiring == Wiring::paper;
   call.expect(1, 3 + paper, call.dim);
   Parameters parameters(weights);
-  const Affine norm = wiring == Wiring::post ? parameters.optional(1, call.dim) : parameters.layer(1, call.dim);
+  const Affine norm =
+      wiring == Wiring::post ? parameters.optional(1, call.dim) : parameters.layer(1, call.dim);
   const Affine projections = parameters.layer(call.dim, 3 * call.dim);
   call.run_by_token(parameters.dense_size, [&](const Tile& tile, Slot* slot) {
     Qkv stage(norm, projections, wiring, eps);
@@ -163,12 +176,15 @@ inline void attention_op(const Call& call, Ids offsets, In key_bias, int heads, 
   call.run(Sequences(offsets, call.tokens), 0, 0, 0, [&](const Tile& tile, Slot* slot) {
     Attention stage(heads, call.dim / heads, dropout, call.tile_row_ids(tile), tile.gather(bias));
     const Matrix y = stage.forward(tile, call.read(tile, call.inputs, 0, 3));
-    if (slot) call.write(tile, stage.backward(tile, call.read(tile, call.upstream, 0)), 0, 3);
-    else call.write(tile, y, 0);
+    if (slot)
+      call.write(tile, stage.backward(tile, call.read(tile, call.upstream, 0)), 0, 3);
+    else
+      call.write(tile, y, 0);
   });
 }
 
-inline void attention_out_op(const Call& call, const std::vector<In>& weights, float eps, double rate, int site) {
+inline void attention_out_op(const Call& call, const std::vector<In>& weights, float eps, double rate,
+                             int site) {
   const bool residual = call.inputs.size() > 1;
   call.expect(1 + residual, 1, call.dim);
   Parameters parameters(weights);
@@ -197,13 +213,17 @@ void single_input_op(const Call& call, Index dense_size, Make make, Backward bac
   });
 }
 
-inline void ffn_op(const Call& call, const std::vector<In>& weights, FfnForm form, double inner_rate, double outer_rate, int site) {
+inline void ffn_op(const Call& call, const std::vector<In>& weights, FfnForm form, double inner_rate,
+                   double outer_rate, int site) {
   Parameters parameters(weights);
   const FfnLayers layers = parameters.ffn(call.dim);
   const Dropout inner = call.dropout(inner_rate, site), outer = call.dropout(outer_rate, site + 1);
   single_input_op(
-      call, parameters.dense_size, [&](const Tile& tile) { return Ffn(layers, form, inner, outer, call.tile_row_ids(tile)); },
-      [](const Ffn& stage, const Tile& tile, float* gradient, Matrix flow) { stage.backward(tile, gradient, flow); });
+      call, parameters.dense_size,
+      [&](const Tile& tile) { return Ffn(layers, form, inner, outer, call.tile_row_ids(tile)); },
+      [](const Ffn& stage, const Tile& tile, float* gradient, Matrix flow) {
+        stage.backward(tile, gradient, flow);
+      });
 }
 
 inline void layer_norm_op(const Call& call, const std::vector<In>& weights, float eps) {
@@ -211,7 +231,9 @@ inline void layer_norm_op(const Call& call, const std::vector<In>& weights, floa
   const Affine layer = parameters.layer(1, call.dim);
   single_input_op(
       call, parameters.dense_size, [&](const Tile&) { return Norm(layer, eps); },
-      [](const Norm& stage, const Tile& tile, float* gradient, Matrix flow) { stage.backward(tile, gradient, flow, flow); });
+      [](const Norm& stage, const Tile& tile, float* gradient, Matrix flow) {
+        stage.backward(tile, gradient, flow, flow);
+      });
 }
 
 inline Index sampled_scores_op(const Call& call, const std::vector<In>& weights, Ids ids, int count) {
@@ -222,7 +244,6 @@ inline Index sampled_scores_op(const Call& call, const std::vector<In>& weights,
   return call.run(Pieces(call.tokens).sequences(), 0, table.rows, count, [&](const Tile& tile, Slot* slot) {
     const ScoredTable target{table, false, slot ? &slot->table : nullptr, 0};
     OwnRows rows(tile.arena, target, count);
-    Floats* const dscores = tile.arena.take<Floats>(count);
     const Matrix states = Matrix::zeros(tile.arena, LANES, vectors_for(call.dim));
     const Matrix dstates = Matrix::take(tile.arena, LANES, states.stride);
     for_vectors(tile.tokens, [&](Index first, int tokens) {
@@ -239,31 +260,38 @@ inline Index sampled_scores_op(const Call& call, const std::vector<In>& weights,
       };
       std::fill_n(rows.ids, count, Ints{});
       for_scores([&](int lane, int k, Index at) { rows.ids[k][lane] = ids[at]; });
-      for_features([&](int lane, Index v, Index at, int n) { states[lane][v] = load_first(&call.inputs[0][at], n); });
+      for_features(
+          [&](int lane, Index v, Index at, int n) { states[lane][v] = load_first(&call.inputs[0][at], n); });
       if (!slot) {
         rows.forward(states);
         return for_scores([&](int lane, int k, Index at) { call.results[0][at] = rows.scores[k][lane]; });
       }
-      for_scores([&](int lane, int k, Index at) { dscores[k][lane] = call.upstream[0][at]; });
+      for_scores([&](int lane, int k, Index at) { rows.dscores[k][lane] = call.upstream[0][at]; });
       std::fill(dstates[0], dstates[LANES], Floats{});
-      rows.backward(tile.arena, states, dstates, dscores, tokens);
-      for_features([&](int lane, Index v, Index at, int n) { store_first(&call.results[0][at], dstates[lane][v], n); });
+      rows.backward_states(dstates, tokens);
+      rows.backward_rows(states, tokens);
+      for_features([&](int lane, Index v, Index at, int n) {
+        store_first(&call.results[0][at], dstates[lane][v], n);
+      });
     });
   });
 }
 
 // The loss on its own. It always works out its gradients, as they come from the same pass.
-inline GradientTotals loss_op(In hidden, Table table, const Sequences& sequences, const Objective& objective, Out dhidden,
-                              const GradientArrays& out, int threads) {
+inline GradientTotals loss_op(In hidden, Table table, const Sequences& sequences, const Objective& objective,
+                              Out dhidden, const GradientArrays& out, int threads) {
   hidden.exactly(Index(sequences.tokens) * table.dim, "states");
   dhidden.exactly(hidden.size, "the states' gradient");
   const Schedule schedule(sequences, threads, 0, true);
-  const auto touches = [&](int chunk) { return objective.touches(schedule.tokens_in(chunk), schedule.sequences_in(chunk)); };
+  const auto touches = [&](int chunk) {
+    return objective.touches(schedule.tokens_in(chunk), schedule.sequences_in(chunk));
+  };
   const auto through = [&](const Tile& tile, Slot& slot) {
     Loss loss(tile, objective, table, slot.table, 0);
     tile.write(dhidden.data, loss.run(tile.read(hidden.data, table.dim), slot.loss), table.dim);
   };
-  return Gradients::of_thread().collect(schedule, threads, Purpose::training, out, table.rows, table.dim, touches, through);
+  return Gradients::of_thread().collect(schedule, threads, Purpose::training, out, table.rows, table.dim,
+                                        touches, through);
 }
 
 }  // namespace sasrec

@@ -14,8 +14,9 @@ namespace sasrec {
 // Set in the child of a fork, where OpenMP would wait for ever for the parent's threads.
 inline std::atomic<bool> forked{false};
 
-// On a busy machine a team spends its time waiting for a member that is not running, and one thread is several
-// times faster. So the time lost that way is tracked, and when it is most of the time, the team is rested.
+// On a busy machine a team spends its time waiting for a member that is not running, and one thread is
+// several times faster. So the time lost that way is tracked, and when it is most of the time, the team is
+// rested.
 class Crowding {
   using Clock = std::chrono::steady_clock;
   static constexpr double WINDOW = 0.1, REST = 1.0;  // seconds

@@ -12,7 +12,8 @@ class Qkv {
   Matrix x;
 
  public:
-  Matrix queried, keyed, residual;  // what queries come from, what keys and values do, and what skips attention
+  Matrix queried, keyed,
+      residual;  // what queries come from, what keys and values do, and what skips attention
 
   Qkv(const Affine& norm_layer, const Affine& projections, Wiring how, float eps)
       : layer(projections), wiring(how), norm(how == Wiring::post ? Affine{} : norm_layer, eps) {}

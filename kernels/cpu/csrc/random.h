@@ -64,9 +64,11 @@ struct Dropout {
   }
 
   // out = addend + dropout(x). The addend may be absent, and `out` may be x.
-  void apply(const Tile& tile, const uint32_t* row_ids, int rows, Matrix out, Matrix x, Matrix addend = {}) const {
+  void apply(const Tile& tile, const uint32_t* row_ids, int rows, Matrix out, Matrix x,
+             Matrix addend = {}) const {
     if (addend) {
-      for_cells(tile, row_ids, rows, [=](int r, int v, Floats factor) { out[r][v] = addend[r][v] + x[r][v] * factor; });
+      for_cells(tile, row_ids, rows,
+                [=](int r, int v, Floats factor) { out[r][v] = addend[r][v] + x[r][v] * factor; });
     } else {
       for_cells(tile, row_ids, rows, [=](int r, int v, Floats factor) { out[r][v] = x[r][v] * factor; });
     }

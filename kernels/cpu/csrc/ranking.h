@@ -1,4 +1,5 @@
-// Top-k and rank over the whole catalogue, a block of scores at a time. sasrec_fast/ops/ranking.py defines them.
+// Top-k and rank over the whole catalogue, a block of scores at a time. sasrec_fast/ops/ranking.py defines
+// them.
 #pragma once
 
 #include <numeric>
@@ -15,7 +16,9 @@ class Best {
   struct Entry {
     float score;
     int32_t item;
-    bool operator<(const Entry& other) const { return score > other.score || (score == other.score && item < other.item); }
+    bool operator<(const Entry& other) const {
+      return score > other.score || (score == other.score && item < other.item);
+    }
   };
 
   Best(Entry* storage, int capacity) : heap(storage), k(capacity) {}
@@ -30,7 +33,8 @@ class Best {
 
   void write(float* scores, int32_t* items, Index width) {
     std::sort_heap(heap, heap + size);
-    for (Index i = 0; i < width; ++i) scores[i] = i < size ? heap[i].score : -INF, items[i] = i < size ? heap[i].item : 0;
+    for (Index i = 0; i < width; ++i)
+      scores[i] = i < size ? heap[i].score : -INF, items[i] = i < size ? heap[i].item : 0;
   }
 
  private:
@@ -52,7 +56,10 @@ class Ranker {
 
  public:
   Ranker(In user_vectors, Table items, Ids excluded, Bounds starts, Bounds ends)
-      : users(user_vectors.data), table(items), count(user_vectors.size / items.dim), exclude(excluded, starts, ends, count) {
+      : users(user_vectors.data),
+        table(items),
+        count(user_vectors.size / items.dim),
+        exclude(excluded, starts, ends, count) {
     require(table.rows > 0 && count * table.dim == user_vectors.size && count < INT32_MAX, "the users' size");
     for (Index user = 0; exclude && user < count; ++user) {
       check_ids(exclude.begin(user), exclude.length(user), table.rows, "an excluded item is out of range");
@@ -60,7 +67,8 @@ class Ranker {
   }
 
   void top_k(Index k, Array<const bool> allowed_items, Out scores, Array<int32_t> items, int threads) const {
-    require(k >= 0 && k < INT32_MAX && scores.size == count * k && items.size == scores.size, "top-k's results");
+    require(k >= 0 && k < INT32_MAX && scores.size == count * k && items.size == scores.size,
+            "top-k's results");
     const bool* const allowed = allowed_items.optional(table.rows, "allowed items");
     const int kept = int(std::min(k, table.rows));
     if (!kept) return;
@@ -72,7 +80,8 @@ class Ranker {
     for_tiles(threads, [&](const Tile& tile, Matrix states) {
       Best* const best = tile.arena.take<Best>(tile.tokens);
       Floats* const bars = tile.arena.take<Floats>(tile.vectors);
-      for (int t = 0; t < tile.vectors * LANES; ++t) bars[t / LANES][t % LANES] = t < tile.tokens ? -INF : INF;
+      for (int t = 0; t < tile.vectors * LANES; ++t)
+        bars[t / LANES][t % LANES] = t < tile.tokens ? -INF : INF;
       for (int t = 0; t < tile.tokens; ++t) new (best + t) Best(tile.arena.take<Best::Entry>(kept), kept);
       for_columns(tile, states, [&](int v, Matrix column, int32_t first, int rows) {
         for (int row = 0; row < rows; ++row) {
@@ -84,7 +93,8 @@ class Ranker {
           }
         }
       });
-      for (int t = 0; t < tile.tokens; ++t) best[t].write(&scores[tile.sources[t] * k], &items[tile.sources[t] * k], k);
+      for (int t = 0; t < tile.tokens; ++t)
+        best[t].write(&scores[tile.sources[t] * k], &items[tile.sources[t] * k], k);
     });
   }
 
@@ -98,7 +108,8 @@ class Ranker {
       const Matrix rows = Matrix::take(tile.arena, LANES, vectors_for(table.dim));
       const Matrix square = Matrix::take(tile.arena, LANES, 1);
       for (int v = 0; v < tile.vectors; ++v) {
-        for (int lane = 0; lane < LANES; ++lane) std::copy_n(table[wanted[v * LANES + lane]], table.dim, rows.floats(lane));
+        for (int lane = 0; lane < LANES; ++lane)
+          std::copy_n(table[wanted[v * LANES + lane]], table.dim, rows.floats(lane));
         tile.multiply(square, rows.scalars(), states.from(0, v), {LANES, table.dim, 1});
         for (int lane = 0; lane < LANES; ++lane) own[v][lane] = square[lane][0][lane];
       }
@@ -110,8 +121,11 @@ class Ranker {
       });
       for (int t = 0; t < tile.tokens; ++t) {
         const int user = tile.sources[t];
-        const bool excluded = exclude && std::find(exclude.begin(user), exclude.end(user), wanted[t]) != exclude.end(user);
-        ranks[user] = wanted[t] && !excluded && own[t / LANES][t % LANES] > -INF ? ahead[t / LANES][t % LANES] - 1 : MISS;
+        const bool excluded =
+            exclude && std::find(exclude.begin(user), exclude.end(user), wanted[t]) != exclude.end(user);
+        ranks[user] = wanted[t] && !excluded && own[t / LANES][t % LANES] > -INF
+                          ? ahead[t / LANES][t % LANES] - 1
+                          : MISS;
       }
     });
   }
@@ -119,7 +133,8 @@ class Ranker {
  private:
   template <class Body>
   void for_tiles(int threads, Body body) const {
-    const Index size = std::clamp<Index>(divide_up(count, 64 * 4 * std::max(threads, 1)) * 64, 64, MOST_USERS);
+    const Index size =
+        std::clamp<Index>(divide_up(count, 64 * 4 * std::max(threads, 1)) * 64, 64, MOST_USERS);
     parallel_for(divide_up(count, size), threads, [&](Index index) {
       Arena& arena = Arena::of_thread();
       const int own = int(std::min(size, count - index * size));
@@ -139,7 +154,8 @@ class Ranker {
     const Index blocks = divide_up(table.rows - 1, BLOCK_ROWS);
     const auto for_exclusions = [&](auto visit) {
       for (int t = 0; exclude && t < tile.tokens; ++t) {
-        for (const int32_t* item = exclude.begin(tile.sources[t]); item < exclude.end(tile.sources[t]); ++item) {
+        for (const int32_t* item = exclude.begin(tile.sources[t]); item < exclude.end(tile.sources[t]);
+             ++item) {
           if (*item) visit((*item - 1) / BLOCK_ROWS, Cell{*item, t});
         }
       }
@@ -170,7 +186,9 @@ class Ranker {
     Arena& arena = Arena::of_thread();
     Best best(arena.take<Best::Entry>(k), k);
     uint8_t* const excluded = arena.zeros<uint8_t>(table.rows / 8 + 1);
-    if (exclude) std::for_each(exclude.begin(user), exclude.end(user), [&](int32_t item) { excluded[item / 8] |= 1 << item % 8; });
+    if (exclude)
+      std::for_each(exclude.begin(user), exclude.end(user),
+                    [&](int32_t item) { excluded[item / 8] |= 1 << item % 8; });
     float bar = -INF;
     for_vectors(table.rows - 1, [&](Index skipped, int present) {
       Floats sums[LANES] = {};
@@ -182,10 +200,12 @@ class Ranker {
         }
       });
       const Floats scores = sum_each(sums);
-      for (unsigned lanes = lanes_above(scores, splat(bar)) & ((1u << present) - 1); lanes; lanes &= lanes - 1) {
+      for (unsigned lanes = lanes_above(scores, splat(bar)) & ((1u << present) - 1); lanes;
+           lanes &= lanes - 1) {
         const int lane = __builtin_ctz(lanes);
         const int32_t item = int32_t(skipped + 1 + lane);
-        if (excluded[item / 8] >> item % 8 & 1 || (allowed && !allowed[item]) || !(scores[lane] > bar)) continue;
+        if (excluded[item / 8] >> item % 8 & 1 || (allowed && !allowed[item]) || !(scores[lane] > bar))
+          continue;
         bar = best.offer(scores[lane], item);
       }
     });

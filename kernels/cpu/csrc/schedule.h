@@ -1,5 +1,5 @@
-// Cuts a batch into tiles, and the tiles into chunks for threads to claim. The cut depends on the batch and the
-// thread count alone, and each chunk has its own gradient slot, so results do not depend on timing.
+// Cuts a batch into tiles, and the tiles into chunks for threads to claim. The cut depends on the batch and
+// the thread count alone, and each chunk has its own gradient slot, so results do not depend on timing.
 #pragma once
 
 #include <numeric>
@@ -26,9 +26,12 @@ class Schedule {
     threads = std::max(threads, 1);
     fill_tiles(sequences, threads, pair_cost);
     const int each = tiles() / threads;
-    if (large_slots || each < 6) cut_chunks(threads, {1});
-    else if (each < 16) cut_chunks(threads, {.8, .2});
-    else cut_chunks(threads, {.7, .2, .07, .03});
+    if (large_slots || each < 6)
+      cut_chunks(threads, {1});
+    else if (each < 16)
+      cut_chunks(threads, {.8, .2});
+    else
+      cut_chunks(threads, {.7, .2, .07, .03});
   }
 
   int tiles() const { return int(tile_starts.size()) - 1; }
@@ -44,13 +47,15 @@ class Schedule {
   void visit_tile(int index, Purpose purpose, Body body) const {
     Arena& arena = Arena::of_thread();
     const Arena::Scope scope(arena);
-    Tile tile(arena, purpose, offsets, &order[tile_starts[index]], tile_starts[index + 1] - tile_starts[index]);
+    Tile tile(arena, purpose, offsets, &order[tile_starts[index]],
+              tile_starts[index + 1] - tile_starts[index]);
     body(tile);
   }
 
   template <class Body>
   void visit_chunk(int chunk, Purpose purpose, Body body) const {
-    for (int index = chunk_starts[chunk]; index < chunk_starts[chunk + 1]; ++index) visit_tile(index, purpose, body);
+    for (int index = chunk_starts[chunk]; index < chunk_starts[chunk + 1]; ++index)
+      visit_tile(index, purpose, body);
   }
 
   // For work that has no gradient to keep in order.
@@ -64,12 +69,15 @@ class Schedule {
   void fill_tiles(const Sequences& sequences, int threads, double pair_cost) {
     const Index wanted = divide_up(std::max(sequences.tokens, 1), Index(threads) * TILE_TOKENS) * threads;
     const int capacity = std::max(FEWEST_TOKENS, vectors_for(divide_up(sequences.tokens, wanted)) * LANES);
-    // For each length up to the capacity, a list of the sequences still waiting. Longer ones lead a tile each.
+    // For each length up to the capacity, a list of the sequences still waiting. Longer ones lead a tile
+    // each.
     std::vector<int> waiting(capacity + 1, -1), next(sequences.count), longer;
     for (int s = sequences.count - 1; s >= 0; --s) {
       const int length = sequences.length(s);
-      if (length > capacity) longer.push_back(s);
-      else if (length) next[s] = std::exchange(waiting[length], s);
+      if (length > capacity)
+        longer.push_back(s);
+      else if (length)
+        next[s] = std::exchange(waiting[length], s);
     }
     std::sort(longer.begin(), longer.end(), [&](int a, int b) {
       return std::pair(sequences.length(a), a) < std::pair(sequences.length(b), b);
@@ -89,8 +97,10 @@ class Schedule {
       }
       while (longest && waiting[longest] < 0) --longest;
       for (Index length = std::min<Index>(longest, room); length; length = std::min(length, room)) {
-        if (waiting[length] < 0) --length;
-        else add(std::exchange(waiting[length], next[waiting[length]]));
+        if (waiting[length] < 0)
+          --length;
+        else
+          add(std::exchange(waiting[length], next[waiting[length]]));
       }
       tile_starts.push_back(int(order.size()));
       tokens_before.push_back(tokens_before.back() + tokens);

@@ -1,5 +1,5 @@
-// Scores of states against rows of the item table, and their gradients, in two shapes: rows of each token's own
-// (gathers and dot products), and rows that many tokens share (matrix products).
+// Scores of states against rows of the item table, and their gradients, in two shapes: rows of each token's
+// own (gathers and dot products), and rows that many tokens share (matrix products).
 #pragma once
 
 #include "embed.h"
@@ -24,11 +24,16 @@ class OwnRows {
   Floats* inverse_norms = nullptr;
 
  public:
-  Ints* const ids;       // [count]: for the caller to fill
-  Floats* const scores;  // [count]
+  // Each [count]. The caller fills `ids` before forward, and `dscores` before backward.
+  Ints* const ids;
+  Floats *const scores, *const dscores;
 
   OwnRows(Arena& arena, const ScoredTable& scored, int rows)
-      : target(scored), count(rows), ids(arena.take<Ints>(rows)), scores(arena.take<Floats>(rows)) {
+      : target(scored),
+        count(rows),
+        ids(arena.take<Ints>(rows)),
+        scores(arena.take<Floats>(rows)),
+        dscores(scored.cosine ? arena.take<Floats>(rows) : scores) {
     if (target.cosine) inverse_norms = arena.take<Floats>(rows);
   }
 
@@ -42,40 +47,103 @@ class OwnRows {
     }
   }
 
-  // Adds to `dstates`, for the first `tokens` lanes. Overwrites `dscores`.
-  void backward(Arena& arena, Matrix states, Matrix dstates, Floats* dscores, int tokens) const {
-    const Arena::Scope scope(arena);
+  // Backward has two halves, so that only one of the table and its sums has to be in cache at a time. Each
+  // covers the first `tokens` lanes. This half adds to `dstates`; it comes first.
+  void backward_states(Matrix dstates, int tokens) const {
     const Table table = target.table;
-    Floats** const sums = arena.take<Floats*>(count);
     if (target.cosine) {
       for (int k = 0; k < count; ++k) dscores[k] *= inverse_norms[k];
     }
-    for (int lane = 0; lane < tokens; ++lane) {
-      for (int k = 0; k < count; ++k) sums[k] = (*target.sums)[target.first_row + ids[k][lane]];
-      for_strips(int(states.stride), [&](int first, auto width) {
-        constexpr int WIDTH = decltype(width)::value;
-        const int last_count = std::min(LANES, table.dim - (first + WIDTH - 1) * LANES);
-        Floats state[WIDTH], dstate[WIDTH];
-        UNROLL for (int v = 0; v < WIDTH; ++v) state[v] = states[lane][first + v], dstate[v] = Floats{};
-        for (int k = 0; k < count; ++k) {
-          const float slope = dscores[k][lane];
-          if (slope == 0) continue;
-          const float* const row = table[ids[k][lane]] + first * LANES;
-          // A cosine does not change along its row.
-          const float along = target.cosine ? scores[k][lane] * inverse_norms[k][lane] : 0;
-          Floats* const sum = sums[k] + first;
-          UNROLL for (int v = 0; v < WIDTH; ++v) {
-            const Floats values = v < WIDTH - 1 ? load(row + v * LANES) : load_first(row + v * LANES, last_count);
-            dstate[v] += values * slope;
-            sum[v] += (state[v] - values * along) * slope;
-          }
+    for_lane_strips(tokens, [&](int lane, int first, auto width, auto row_part) {
+      constexpr int WIDTH = decltype(width)::value;
+      Floats dstate[WIDTH] = {};
+      for (int k = 0; k < count; ++k) {
+        const float slope = dscores[k][lane], *const row = table[ids[k][lane]];
+        UNROLL for (int v = 0; v < WIDTH; ++v) dstate[v] += row_part(row, v) * slope;
+      }
+      UNROLL for (int v = 0; v < WIDTH; ++v) dstates[lane][first + v] += dstate[v];
+    });
+  }
+
+  void backward_rows(Matrix states, int tokens) const {
+    const ScoredTable own = target;
+    RowSums& sums = *own.sums;
+    for_lane_strips(tokens, [&](int lane, int first, auto width, auto row_part) {
+      constexpr int WIDTH = decltype(width)::value;
+      Floats state[WIDTH];
+      UNROLL for (int v = 0; v < WIDTH; ++v) state[v] = states[lane][first + v];
+      for (int k = 0; k < count; ++k) {
+        const float slope = dscores[k][lane];
+        if (slope == 0) continue;
+        Floats* const sum = sums[own.first_row + ids[k][lane]] + first;
+        if (own.cosine) {  // which does not change along its row
+          const float along = scores[k][lane] * inverse_norms[k][lane], *const row = own.table[ids[k][lane]];
+          UNROLL for (int v = 0; v < WIDTH; ++v) sum[v] += (state[v] - row_part(row, v) * along) * slope;
+        } else {
+          UNROLL for (int v = 0; v < WIDTH; ++v) sum[v] += state[v] * slope;
         }
-        UNROLL for (int v = 0; v < WIDTH; ++v) dstates[lane][first + v] += dstate[v];
+      }
+    });
+  }
+
+  // The second half for several vectors together, where `states` starts at the first one's tokens.
+  static void backward_rows(Arena& arena, const OwnRows* all, int vectors, Matrix states, int tokens) {
+    const ScoredTable target = all->target;
+    const Index pairs = Index(vectors) * LANES * all->count, rows = target.table.rows;
+    if (target.cosine || !target.sums->whole() || pairs < 4 * rows) {
+      for (int v = 0; v < vectors; ++v)
+        all[v].backward_rows(states.from(v * LANES), std::min(LANES, tokens - v * LANES));
+      return;
+    }
+    // Each row is met many times, so sorting the pairs by row, to write it once, halves the time.
+    struct Pair {
+      float slope;
+      int32_t token;
+    };
+    const Arena::Scope scope(arena);
+    const int cells = all->count * LANES;
+    uint32_t* const starts = arena.zeros<uint32_t>(rows + 2);
+    Pair* const sorted = arena.take<Pair>(pairs);
+    for (int v = 0; v < vectors; ++v) {
+      const int32_t* const ids = reinterpret_cast<const int32_t*>(all[v].ids);
+      for (int cell = 0; cell < cells; ++cell) ++starts[ids[cell] + 2];
+    }
+    std::partial_sum(starts, starts + rows + 2, starts);
+    for (int v = 0; v < vectors; ++v) {
+      const int32_t* const ids = reinterpret_cast<const int32_t*>(all[v].ids);
+      const float* const slopes = reinterpret_cast<const float*>(all[v].dscores);
+      for (int cell = 0; cell < cells; ++cell)
+        sorted[starts[ids[cell] + 1]++] = {slopes[cell], v * LANES + (cell & (LANES - 1))};
+    }
+    for_strips(int(states.stride), [&](int first, auto width) {
+      constexpr int WIDTH = decltype(width)::value;
+      const Matrix sums = target.sums->entries().from(target.first_row, first), from = states.from(0, first);
+      for (Index row = 1; row < rows; ++row) {
+        Floats sum[WIDTH] = {};
+        for (const Pair *pair = sorted + starts[row], *end = sorted + starts[row + 1]; pair < end; ++pair) {
+          UNROLL for (int v = 0; v < WIDTH; ++v) sum[v] += from[pair->token][v] * pair->slope;
+        }
+        UNROLL for (int v = 0; v < WIDTH; ++v) sums[row][v] += sum[v];
+      }
+    });
+  }
+
+ private:
+  // Calls body(lane, first vector, vectors, reader of a row's vector v) on strips of each token's features.
+  template <class Body>
+  ALWAYS_INLINE void for_lane_strips(int tokens, Body body) const {
+    const int dim = target.table.dim;
+    for (int lane = 0; lane < tokens; ++lane) {
+      for_strips(vectors_for(dim), [&](int first, auto width) __attribute__((always_inline)) {
+        const int last = width - 1, last_count = std::min(LANES, dim - (first + last) * LANES);
+        body(lane, first, width, [=](const float* row, int v) {
+          return v < last ? load(row + (first + v) * LANES)
+                          : load_first(row + (first + v) * LANES, last_count);
+        });
       });
     }
   }
 
- private:
   template <class Other>
   ALWAYS_INLINE Floats dots(int k, Other other) const {
     const Table table = target.table;
@@ -112,7 +180,8 @@ class SharedRows {
     copies = Matrix::take(tile.arena, count, vectors_for(table.dim));
     rows = copies.scalars();
     for (int k = 0; k < count; ++k) {
-      for_vectors(table.dim, [&](Index f, int n) { copies[k][f / LANES] = load_first(table[ids[k]] + f, n); });
+      for_vectors(table.dim,
+                  [&](Index f, int n) { copies[k][f / LANES] = load_first(table[ids[k]] + f, n); });
     }
     if (!target.cosine) return;
     inverse_norms = row_dots(copies, copies);
@@ -128,12 +197,16 @@ class SharedRows {
   }
 
   // Adds to `dstates` [feature][token]. Only tokens first..first + tokens of the strip have gradients.
-  void backward(Matrix dscores, Matrix dstates, int vectors, Matrix states_by_token, int first, int tokens) const {
-    tile.multiply(dstates, rows.transposed(), dscores, {target.table.dim, count, vectors}, {nullptr, dstates});
+  void backward(Matrix dscores, Matrix dstates, int vectors, Matrix states_by_token, int first,
+                int tokens) const {
+    tile.multiply(dstates, rows.transposed(), dscores, {target.table.dim, count, vectors},
+                  {nullptr, dstates});
     const int width = int(states_by_token.stride);
-    const Matrix drows = in_place ? target.sums->entries().from(target.first_row + ids[0]) : Matrix::take(tile.arena, count, width);
+    const Matrix drows = in_place ? target.sums->entries().from(target.first_row + ids[0])
+                                  : Matrix::take(tile.arena, count, width);
     const Start start{nullptr, in_place ? drows : Matrix{}};
-    tile.multiply(drows, dscores.scalars().from(0, first), states_by_token.from(first), {count, tokens, width}, start);
+    tile.multiply(drows, dscores.scalars().from(0, first), states_by_token.from(first),
+                  {count, tokens, width}, start);
     if (in_place) return;
     const float* const along = target.cosine ? row_dots(drows, copies) : nullptr;
     for (int k = 0; k < count; ++k) {

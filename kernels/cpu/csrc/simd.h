@@ -47,7 +47,9 @@ ALWAYS_INLINE void store(float* p, Floats x) { *reinterpret_cast<UnalignedFloats
 ALWAYS_INLINE Floats abs(Floats x) { return Floats(Ints(x) & 0x7FFFFFFF); }
 
 template <int... I>
-constexpr Ints lane_numbers(std::integer_sequence<int, I...>) { return Ints{I...}; }
+constexpr Ints lane_numbers(std::integer_sequence<int, I...>) {
+  return Ints{I...};
+}
 ALWAYS_INLINE Ints lane_numbers() { return lane_numbers(std::make_integer_sequence<int, LANES>{}); }
 
 // The first `count` lanes, 1 to LANES. Memory past them is not touched, and the other lanes load as 0.

@@ -33,7 +33,8 @@ struct Tile {
   Tile(Arena& scratch, Purpose why, const int32_t* batch_offsets, const int* ids, int count)
       : arena(scratch), purpose(why), sequences(count), sequence_ids(ids) {
     int* const bounds = arena.zeros<int>(count + 1);
-    for (int s = 0; s < count; ++s) bounds[s + 1] = bounds[s] + batch_offsets[ids[s] + 1] - batch_offsets[ids[s]];
+    for (int s = 0; s < count; ++s)
+      bounds[s + 1] = bounds[s] + batch_offsets[ids[s] + 1] - batch_offsets[ids[s]];
     tokens = bounds[count];
     vectors = vectors_for(tokens);
     int* const origins = arena.take<int>(tokens);
@@ -90,7 +91,8 @@ struct Tile {
     for_vectors(tokens, [&](Index token, int present) {
       for_vectors(features, [&](Index feature, int count) __attribute__((always_inline)) {
         Floats block[LANES];
-        UNROLL for (int i = 0; i < LANES; ++i) block[i] = i < present ? read(token + i, feature, count) : Floats{};
+        UNROLL for (int i = 0; i < LANES; ++i) block[i] =
+            i < present ? read(token + i, feature, count) : Floats{};
         transpose(block);
         const Matrix target = out.from(feature, token / LANES);
         UNROLL for (int i = 0; i < LANES; ++i) {
