@@ -17,9 +17,9 @@ from .sampled_scores import sampled_scores_backward, sampled_scores_forward
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 if INTERPRETED:
-    from . import strict_interpreter
+    from .strict_interpreter import install
 
-    strict_interpreter.install()
+    install()
 
 __all__ = [
     "INTERPRETED",

@@ -114,9 +114,9 @@ def _update_rows(
 @kernel
 def adam_kernel(
     halted_ptr, scalars_ptr, parts_ptr, slots_ptr, d_dense_ptr, d_tables_ptr, ids_ptr, claims_ptr,
-    parts, size, has_ids, entries, tables, table_rows, width, cursor_ptr, records_ptr, dense_ptr, dense_moments_ptr,
-    first_table_ptr, second_table_ptr, table_moments_ptr,
-    decayed, mean_share, square_share, eps, weight_decay, clip, lazy, TILE: tl.constexpr,
+    parts, size, has_ids, entries, tables, table_rows, width, cursor_ptr, records_ptr, dense_ptr,
+    dense_moments_ptr, first_table_ptr, second_table_ptr, table_moments_ptr, decayed, mean_share,
+    square_share, eps, weight_decay, clip, lazy, TILE: tl.constexpr,
 ):  # fmt: skip
     per_target = tl.load(scalars_ptr + PER_TARGET)
     loss = tl.load(scalars_ptr + LOSS) * per_target
@@ -156,7 +156,8 @@ def adam_kernel(
         if tables > 1:
             _update_rows(
                 second_table_ptr, rows, _in_second(rows, 1, table_rows), d_tables_ptr, table_moments_ptr,
-                squares_ptr, width, lazy, applied, scale, shrink, scalars_ptr, mean_share, square_share, eps, TILE,
+                squares_ptr, width, lazy, applied, scale, shrink, scalars_ptr, mean_share, square_share, eps,
+                TILE,
             )  # fmt: skip
 
 
@@ -215,8 +216,8 @@ class Update:
         parts = min(PARTS, cdiv(entries, 2 * tile.rows) + cdiv(size, 16 * BLOCK))
         shared = (
             progress.halted, scalars, self.parts, state.slots, state.d_dense, state.d_tables,
-            run.optional(ids, torch.int32), self.claims, parts, size, int(ids is not None), entries, len(state.tables),
-            rows, run.dim,
+            run.optional(ids, torch.int32), self.claims, parts, size, int(ids is not None), entries,
+            len(state.tables), rows, run.dim,
         )  # fmt: skip
         run.launch(squares_kernel, (parts,), *shared, TILE=tile)
         run.launch(

@@ -2,7 +2,7 @@
 """Causal attention on packed sequences, with an online softmax.
 
 Tiles are cut from the run of all tokens, not from each sequence, so short histories share a tile. A tile
-visits only the keys from the start of its first sequence up to its own end. Logits are in base 2.
+visits only the keys from the start of its first sequence up to its own end.
 """
 
 import torch
@@ -27,8 +27,6 @@ from .primitives import (
     zeros,
 )
 
-LOG2_E = tl.constexpr(1.4426950408889634)
-
 
 @triton.jit
 def _sequence_bounds(offsets_ptr, sequences, rows, count):
@@ -47,12 +45,12 @@ def _factor(bits, head, key_index, bias, threshold, scale):
 
 @triton.jit
 def _logits(products, bias, visible, logit_scale):
-    return tl.where(visible, (products * logit_scale + bias) * LOG2_E, -INFINITY)
+    return tl.where(visible, products * logit_scale + bias, -INFINITY)
 
 
 @triton.jit
 def _finite(top):
-    """What to subtract before exp2: a row that has seen no key yet must not give inf - inf."""
+    """What to subtract before exp: a row that has seen no key yet must not give inf - inf."""
     return tl.where(top == -INFINITY, 0.0, top)
 
 
@@ -91,8 +89,8 @@ def attention_kernel(
         products = row_products(q_ptr + shift, rows, k_ptr + shift, keys, width, head_width, TILE)
         logits = _logits(products, bias, visible, logit_scale)
         new_top = tl.maximum(top, tl.max(logits, 1))
-        fade = tl.exp2(top - _finite(new_top))
-        probs = tl.exp2(logits - _finite(new_top)[:, None])
+        fade = tl.exp(top - _finite(new_top))
+        probs = tl.exp(logits - _finite(new_top)[:, None])
         top = new_top
         weight = weight * fade + tl.sum(probs, 1)
         if threshold > 0:
@@ -101,7 +99,7 @@ def attention_kernel(
         total = dot(probs.to(v.dtype), v, total * fade[:, None], TILE)
     store_part(out_ptr + shift, rows, width, columns, head_width, total / weight[:, None])
     lse_ptr += rows.to(tl.int64) * tl.num_programs(1) + head
-    tl.store(lse_ptr, top + tl.log2(weight), mask=(rows >= 0) & (tl.program_id(2) == 0))
+    tl.store(lse_ptr, top + tl.log(weight), mask=(rows >= 0) & (tl.program_id(2) == 0))
 
 
 @kernel
@@ -135,7 +133,7 @@ def attention_backward_kernel(
             bias = lookup(bias_ptr, only_if(has_bias != 0, keys))[None, :]
             visible = (keys[None, :] >= first[:, None]) & (keys[None, :] <= own[:, None])
             products = row_products(q_ptr, own, k_ptr, keys, width, head_width, TILE)
-            probs = tl.exp2(_logits(products, bias, visible, logit_scale) - lse[:, None])
+            probs = tl.exp(_logits(products, bias, visible, logit_scale) - lse[:, None])
             d_probs = row_products(dy_ptr, own, v_ptr, keys, width, head_width, TILE)
             if threshold > 0:
                 index = keys[None, :] - first[:, None]
@@ -155,7 +153,7 @@ def attention_backward_kernel(
             visible = (own[:, None] >= 0) & (queries[None, :] >= own[:, None])
             visible &= queries[None, :] < last[:, None]
             products = row_products(k_ptr, own, q_ptr, queries, width, head_width, TILE)
-            probs = tl.exp2(_logits(products, own_bias, visible, logit_scale) - lse[None, :])
+            probs = tl.exp(_logits(products, own_bias, visible, logit_scale) - lse[None, :])
             factor = tl.full((TILE.rows, TILE.rows), 1.0, tl.float32)
             if threshold > 0:
                 bits = dropout_rows(key_ptr, row_ids_ptr, queries, site, threshold)
@@ -192,8 +190,8 @@ def last_query_kernel(
         bias = lookup(bias_ptr, only_if(has_bias != 0, keys))
         logits = _logits(tl.sum(products, 1), bias, keys >= 0, logit_scale)
         new_top = tl.maximum(top, tl.max(logits))
-        fade = tl.exp2(top - _finite(new_top))
-        probs = tl.exp2(logits - _finite(new_top))
+        fade = tl.exp(top - _finite(new_top))
+        probs = tl.exp(logits - _finite(new_top))
         top = new_top
         weight = weight * fade + tl.sum(probs)
         v = load_part(v_ptr + shift, keys, width, columns, head_width).to(tl.float32)
@@ -224,9 +222,10 @@ class Attention:
         run, width, head_dim = self.run, tensors[0].shape[1], self.run.dim // self.heads
         # A single head takes in the zero columns too, which keeps its loads wide.
         head_width = width if self.heads == 1 else head_dim
+        tile = run.tile("pairs", width, head_width)
         run.over_tokens(
-            function, "pairs", *tensors, *run.counters, *self.sequences, width, head_width, head_dim**-0.5,
-            *self.drop, grid=(self.heads, halves * cdiv(head_width, run.tile("pairs").columns)),
+            function, tile, *tensors, *run.counters, *self.sequences, width, head_width, head_dim**-0.5,
+            *self.drop, grid=(self.heads, halves * cdiv(head_width, tile.columns)),
         )  # fmt: skip
 
 
@@ -255,6 +254,7 @@ def last_query_attention(q, k, v, offsets, key_bias):
     out, tile = run.like(q), run.tile("rows")
     run.launch(
         last_query_kernel, (sequences, heads, cdiv(head_dim, tile.columns)), q, k, v, out, offsets,
-        run.optional(key_bias), int(key_bias is not None), len(k), run.dim, head_dim, head_dim**-0.5, TILE=tile,
+        run.optional(key_bias), int(key_bias is not None), len(k), run.dim, head_dim, head_dim**-0.5,
+        TILE=tile,
     )  # fmt: skip
     return out

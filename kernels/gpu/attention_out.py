@@ -76,9 +76,9 @@ class AttentionOut:
         out = run.like(x)
         self.x, self.summed = x, out if self.norm is None else run.like(x)
         run.over_tokens(
-            attention_out_kernel, "linear", *run.counters, x, run.optional(residual, run.dtype),
-            *run.pair(self.projection), *run.pair(self.norm), self.summed, out,
-            int(residual is not None), x.shape[1], *self.options,
+            attention_out_kernel, run.tile("linear", x.shape[1]), *run.counters, x,
+            run.optional(residual, run.dtype), *run.pair(self.projection), *run.pair(self.norm), self.summed,
+            out, int(residual is not None), x.shape[1], *self.options,
         )  # fmt: skip
         return out
 
@@ -92,7 +92,7 @@ class AttentionOut:
         dx = d_projected if self.projection is None else run.like(dy)
         if dx is not dy:
             run.over_tokens(
-                attention_out_backward_kernel, "linear", *run.counters, dy, summed,
+                attention_out_backward_kernel, run.tile("linear", dy.shape[1]), *run.counters, dy, summed,
                 run.pair(self.projection)[0], run.pair(self.norm)[0], d_summed, d_projected, dx,
                 *run.pair(d_norm), dy.shape[1], *self.options,
             )  # fmt: skip

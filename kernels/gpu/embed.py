@@ -97,7 +97,7 @@ class Embed:
         out = run.new(run.tokens, width)
         self.summed = out if tables.norm is None else run.like(out)
         run.over_tokens(
-            embed_kernel, "rows", *run.counters, items, positions, tables.items,
+            embed_kernel, run.tile("rows"), *run.counters, items, positions, tables.items,
             run.optional(tables.positions), *run.pair(tables.norm), self.summed, out,
             *self._sizes(tables, width), *self.options,
         )  # fmt: skip
@@ -107,9 +107,9 @@ class Embed:
         run, norm = self.run, self.tables.norm
         summed, d_normed, d_summed = (dy,) * 3 if norm is None else (self.summed, run.like(dy), run.like(dy))
         run.over_tokens(
-            embed_backward_kernel, "rows", *run.counters, items, positions, dy, summed, run.pair(norm)[0],
-            d_normed, d_summed, sums.items, run.optional(sums.positions), *run.pair(sums.norm),
-            *self._sizes(sums, dy.shape[1]), *self.options,
+            embed_backward_kernel, run.tile("rows"), *run.counters, items, positions, dy, summed,
+            run.pair(norm)[0], d_normed, d_summed, sums.items, run.optional(sums.positions),
+            *run.pair(sums.norm), *self._sizes(sums, dy.shape[1]), *self.options,
         )  # fmt: skip
 
     def _sizes(self, tables: Tables, width: int) -> tuple[int, ...]:

@@ -139,6 +139,7 @@ class Ffn:
         self.post, self.gelu = form.wiring == "post", form.activation == "gelu"
         self.leading = (*run.counters, run.optional(items, torch.int32))
         hidden_width, width = layers.up[0].shape
+        self.tile = run.tile("linear", width, hidden_width)
         flags = (self.post, self.gelu, form.residual, items is not None)
         self.options = (width, hidden_width, run.dim, *map(int, flags), form.eps)
 
@@ -149,7 +150,7 @@ class Ffn:
         self.normed, self.summed = (x, run.like(x)) if self.post else (run.like(x), out)
         self.slope = run.like(self.hidden) if keeps_slope else self.hidden
         run.over_tokens(
-            ffn_kernel, "linear", *self.leading, x, *norm, *up, *down, self.normed, self.hidden, self.slope,
+            ffn_kernel, self.tile, *self.leading, x, *norm, *up, *down, self.normed, self.hidden, self.slope,
             x if form.wiring == "pre" else self.normed, self.summed, out,
             int(keeps_slope), *self.options, *form.inner, *form.outer,
         )  # fmt: skip
@@ -161,7 +162,7 @@ class Ffn:
         d_summed, d_normed = (run.like(dy), dx) if self.post else (dy, run.like(dy))
         d_down = run.like(dy) if form.outer.threshold else d_summed
         run.over_tokens(
-            ffn_backward_kernel, "linear", *self.leading, dy, self.x, norm[0], up[0], down[0], self.slope,
+            ffn_backward_kernel, self.tile, *self.leading, dy, self.x, norm[0], up[0], down[0], self.slope,
             self.summed, d_summed, d_down, d_up, d_normed, dx, *sums.norm,
             int(form.wiring == "pre"), *self.options, form.inner.scale, *form.outer,
         )  # fmt: skip

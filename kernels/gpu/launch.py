@@ -60,8 +60,8 @@ class Run:
     def like(self, tensor: Tensor) -> Tensor:
         return self.new(*tensor.shape)
 
-    def tile(self, kind: str) -> Tile:
-        return tile_for(kind, self.dtype, self.tf32)
+    def tile(self, kind: str, *widths: int) -> Tile:
+        return tile_for(kind, self.dtype, self.tf32, aligned=not any(width % 16 for width in widths))
 
     def optional(self, tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> Tensor:
         """An empty tensor stands for a missing one, as None would compile another variant."""
@@ -88,14 +88,9 @@ class Run:
         with torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
             function[grid](*arguments, **constants, **options)
 
-    def over_tokens(
-        self, function: Any, kind: str, *arguments: Any, grid: tuple[int, ...] = (), **constants: Any
-    ) -> None:
+    def over_tokens(self, function: Any, tile: Tile, *arguments: Any, grid: tuple[int, ...] = ()) -> None:
         """One program for each tile of tokens, times `grid`."""
-        tile = self.tile(kind)
-        self.launch(
-            function, (cdiv(self.tokens, tile.rows), *grid), *self.extent, *arguments, TILE=tile, **constants
-        )
+        self.launch(function, (cdiv(self.tokens, tile.rows), *grid), *self.extent, *arguments, TILE=tile)
 
 
 @functools.cache

@@ -93,13 +93,15 @@ def norm_backward_kernel(
 
 def forward(run: Run, x: Tensor, norm: Pair, eps: float) -> Tensor:
     y = run.like(x)
-    run.over_tokens(norm_kernel, "rows", x, *norm, y, x.shape[1], run.dim, eps)
+    run.over_tokens(norm_kernel, run.tile("rows"), x, *norm, y, x.shape[1], run.dim, eps)
     return y
 
 
 def backward(run: Run, dy: Tensor, x: Tensor, norm: Pair, d_norm: Pair, eps: float) -> Tensor:
     dx = run.like(x)
-    run.over_tokens(norm_backward_kernel, "rows", dy, x, norm[0], dx, *d_norm, x.shape[1], run.dim, eps)
+    run.over_tokens(
+        norm_backward_kernel, run.tile("rows"), dy, x, norm[0], dx, *d_norm, x.shape[1], run.dim, eps
+    )
     return dx
 
 

@@ -153,9 +153,11 @@ def is_member(sorted_ptr, start, length, longest, wanted):
 
 @triton.jit
 def has_bit(bits_ptr, rows, words, index):
-    """Bit `index` of rows of `words` 32-bit words. `rows` and `index` broadcast."""
+    """Bit `index` of rows of `words` 32-bit words, if there are any. `rows` and `index` broadcast."""
     pointers = bits_ptr + rows.to(tl.int64) * words + (index >> 5)
-    return (tl.load(pointers, mask=(rows >= 0) & (index >= 0), other=0) >> (index & 31)) & 1 != 0
+    return (
+        tl.load(pointers, mask=(words > 0) & (rows >= 0) & (index >= 0), other=0) >> (index & 31)
+    ) & 1 != 0
 
 
 @triton.jit

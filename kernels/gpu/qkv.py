@@ -74,8 +74,8 @@ class Qkv:
         self.x, self.normed = x, x if self.norm is None else run.like(x)
         outputs = [run.like(x) for _ in "qkv"]
         run.over_tokens(
-            qkv_kernel, "linear", x, *run.pair(self.norm), self.normed, self._source, *self.projection,
-            *outputs, x.shape[1], *self.options,
+            qkv_kernel, run.tile("linear", x.shape[1]), x, *run.pair(self.norm), self.normed, self._source,
+            *self.projection, *outputs, x.shape[1], *self.options,
         )  # fmt: skip
         return [*outputs, self.normed if self.paper else x]
 
@@ -87,9 +87,9 @@ class Qkv:
         d_normed = dx if self.norm is None else run.like(x)
         residual = run.optional(d_residual, run.dtype)
         run.over_tokens(
-            qkv_backward_kernel, "linear", *d_outputs, residual, x, run.pair(self.norm)[0], self.projection[0],
-            d_normed, run.like(x) if self.paper else residual, dx, *run.pair(d_norm),
-            x.shape[1], *self.options, int(d_residual is not None), int(self.paper),
+            qkv_backward_kernel, run.tile("linear", x.shape[1]), *d_outputs, residual, x,
+            run.pair(self.norm)[0], self.projection[0], d_normed, run.like(x) if self.paper else residual, dx,
+            *run.pair(d_norm), x.shape[1], *self.options, int(d_residual is not None), int(self.paper),
         )  # fmt: skip
         sums = zip(d_projection[0].chunk(3), d_projection[1].chunk(3), strict=True)
         return dx, list(zip(d_outputs, (self.normed, self._source, self._source), sums, strict=True))

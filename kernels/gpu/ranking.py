@@ -41,8 +41,7 @@ def _scores(users_ptr, users, table_ptr, items, bits_ptr, words, width, TILE: tl
     """-inf for item 0, for excluded items, and in place of NaN."""
     scores = row_products(users_ptr, users, table_ptr, items, width, width, TILE)
     fit = (users >= 0)[:, None] & (items > 0)[None, :] & (scores == scores)
-    if words > 0:
-        fit &= ~has_bit(bits_ptr, users[:, None], words, items[None, :])
+    fit &= ~has_bit(bits_ptr, users[:, None], words, items[None, :])
     return tl.where(fit, scores, -INFINITY)
 
 
@@ -109,7 +108,7 @@ def _groups(users: Tensor, table: Tensor, exclude: Sets | None) -> Iterator[tupl
         if exclude is not None:
             sets = map(tidy, (exclude[0], exclude[1][part], exclude[2][part]))
             run.launch(exclusion_kernel, (len(group),), *sets, bits, words, len(table))
-        rows = run.tile("pairs").rows
+        rows = run.tile("pairs", run.dim).rows
         down = cdiv(len(group), rows)
         grid = (down, min(cdiv(PROGRAMS, down), cdiv(len(table), 8 * rows)))
         yield part, run, grid, (group, table, bits, len(group), len(table), words, run.dim)
@@ -119,7 +118,9 @@ def rank(users: Tensor, table: Tensor, targets: Tensor, exclude: Sets | None) ->
     ranks = torch.empty_like(targets, dtype=torch.int32)
     for part, run, grid, leading in _groups(users, table, exclude):
         counts = run.new(run.tokens, dtype=torch.int32).zero_()
-        run.launch(rank_kernel, grid, *leading, tidy(targets[part].int()), counts, TILE=run.tile("pairs"))
+        run.launch(
+            rank_kernel, grid, *leading, tidy(targets[part].int()), counts, TILE=run.tile("pairs", run.dim)
+        )
         ranks[part] = torch.where(counts > 0, counts - 1, MISS)
     return ranks
 
@@ -134,7 +135,7 @@ def top_k(
         keys = run.new(run.tokens, grid[1] * KEPT, dtype=torch.int64)
         for start in range(0, min(k, len(table)), KEPT):
             rest = (run.optional(flags, torch.uint8), int(flags is not None), ceilings, keys)
-            run.launch(best_kernel, grid, *leading, *rest, TILE=run.tile("pairs"))
+            run.launch(best_kernel, grid, *leading, *rest, TILE=run.tile("pairs", run.dim))
             best = keys.topk(min(KEPT, k - start)).values
             found[part, start : start + KEPT] = best
             ceilings = tidy(best[:, -1])

@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs
 """Scores of each token against its own items: alone, or with the loss and its gradients in one pass.
 
-Tiles are [tokens, ids, features]. Gathered rows stay in registers.
+A row of a tile is a lane: one token with every `depth`-th of its ids. Gathered rows stay in registers.
 """
 
 import torch
@@ -24,7 +24,6 @@ from .loss_terms import (
 from .primitives import (
     INFINITY,
     add,
-    cells,
     in_table,
     is_member,
     load,
@@ -34,33 +33,46 @@ from .primitives import (
     owners_of,
     set_bounds,
     store,
+    token_count,
 )
 from .tiles import gather_tile
 
 
 @triton.jit
-def _ids(ids_ptr, rows, start, per_token, table_rows, TILE: tl.constexpr):
-    pointers, inside = cells(ids_ptr, rows, per_token, start + tl.arange(0, TILE.depth), per_token)
-    return in_table(tl.load(pointers, mask=inside, other=-1), table_rows)
+def _lanes(count_ptr, tokens, TILE: tl.constexpr):
+    """Each lane's token and its place among that token's lanes; then the tile's tokens, once each."""
+    rows, idle = own_rows(count_ptr, tokens, TILE)
+    lanes = tl.arange(0, TILE.rows * TILE.depth)
+    lane_rows = tl.program_id(0) * TILE.rows + lanes // TILE.depth
+    return only_if(lane_rows < token_count(count_ptr, tokens), lane_rows), lanes % TILE.depth, rows, idle
 
 
 @triton.jit
-def _table_cells(table_ptr, ids, table_width, TILE: tl.constexpr):
-    columns = tl.arange(0, TILE.columns)[None, None, :]
-    pointers = table_ptr + ids.to(tl.int64)[:, :, None] * table_width + columns
-    return pointers, (ids >= 0)[:, :, None] & (columns < table_width)
+def _entries(lane_rows, places, per_token):
+    """Into a [T, K] matrix."""
+    return only_if((lane_rows >= 0) & (places < per_token), lane_rows.to(tl.int64) * per_token + places)
 
 
 @triton.jit
-def _gather(table_ptr, ids, table_width, TILE: tl.constexpr):
-    pointers, inside = _table_cells(table_ptr, ids, table_width, TILE)
-    return tl.load(pointers, mask=inside, other=0.0).to(tl.float32)
+def _ids(ids_ptr, entries, table_rows):
+    return only_if(entries >= 0, in_table(lookup(ids_ptr, entries), table_rows))
 
 
 @triton.jit
-def _scatter(d_table_ptr, ids, table_width, values, TILE: tl.constexpr):
-    pointers, inside = _table_cells(d_table_ptr, ids, table_width, TILE)
-    tl.atomic_add(pointers, values, mask=inside, sem="relaxed")
+def _sum_by_token(values, TILE: tl.constexpr):
+    if TILE.depth > 1:
+        values = tl.sum(tl.reshape(values, (TILE.rows, TILE.depth, TILE.columns)), 1)
+    return values
+
+
+@triton.jit
+def _over_token(values, LARGEST: tl.constexpr, TILE: tl.constexpr):
+    """Gives each lane the sum, or the largest, of its token's lanes' values."""
+    if TILE.depth > 1:
+        grouped = tl.reshape(values, (TILE.rows, TILE.depth))
+        combined = tl.max(grouped, 1) if LARGEST else tl.sum(grouped, 1)
+        values = tl.reshape(tl.broadcast_to(combined[:, None], grouped.shape), values.shape)
+    return values
 
 
 @kernel
@@ -68,11 +80,13 @@ def scores_kernel(
     count_ptr, tokens, hidden_ptr, table_ptr, ids_ptr, scores_ptr, per_token, table_rows, width,
     TILE: tl.constexpr,
 ):  # fmt: skip
-    rows, _ = own_rows(count_ptr, tokens, TILE)
-    hidden = load(hidden_ptr, rows, tl.arange(0, TILE.columns), width)[:, None, :]
+    lane_rows, places, _rows, _idle = _lanes(count_ptr, tokens, TILE)
+    columns = tl.arange(0, TILE.columns)
+    hidden = load(hidden_ptr, lane_rows, columns, width)
     for start in range(0, per_token, TILE.depth):
-        items = _gather(table_ptr, _ids(ids_ptr, rows, start, per_token, table_rows, TILE), width, TILE)
-        store(scores_ptr, rows, start + tl.arange(0, TILE.depth), per_token, tl.sum(items * hidden, 2))
+        entries = _entries(lane_rows, start + places, per_token)
+        scores = tl.sum(load(table_ptr, _ids(ids_ptr, entries, table_rows), columns, width) * hidden, 1)
+        tl.store(scores_ptr + entries, scores.to(scores_ptr.dtype.element_ty), mask=entries >= 0)
 
 
 @kernel
@@ -80,36 +94,33 @@ def scores_backward_kernel(
     count_ptr, tokens, hidden_ptr, table_ptr, ids_ptr, d_scores_ptr, d_hidden_ptr, d_table_ptr,
     per_token, table_rows, width, TILE: tl.constexpr,
 ):  # fmt: skip
-    rows, _ = own_rows(count_ptr, tokens, TILE)
-    hidden = load(hidden_ptr, rows, tl.arange(0, TILE.columns), width)[:, None, :]
-    d_hidden = tl.full((TILE.rows, TILE.depth, TILE.columns), 0.0, tl.float32)
+    lane_rows, places, rows, _idle = _lanes(count_ptr, tokens, TILE)
+    columns = tl.arange(0, TILE.columns)
+    hidden = load(hidden_ptr, lane_rows, columns, width)
+    d_hidden = tl.zeros_like(hidden)
     for start in range(0, per_token, TILE.depth):
-        ids = _ids(ids_ptr, rows, start, per_token, table_rows, TILE)
-        slopes = load(d_scores_ptr, rows, start + tl.arange(0, TILE.depth), per_token)[:, :, None]
-        d_hidden += slopes * _gather(table_ptr, ids, width, TILE)
-        _scatter(d_table_ptr, ids, width, slopes * hidden, TILE)
-    store(d_hidden_ptr, rows, tl.arange(0, TILE.columns), width, tl.sum(d_hidden, 1))
+        entries = _entries(lane_rows, start + places, per_token)
+        ids = _ids(ids_ptr, entries, table_rows)
+        slopes = tl.load(d_scores_ptr + entries, mask=entries >= 0, other=0.0).to(tl.float32)[:, None]
+        d_hidden += slopes * load(table_ptr, ids, columns, width)
+        add(d_table_ptr, ids, columns, width, slopes * hidden)
+    store(d_hidden_ptr, rows, columns, width, _sum_by_token(d_hidden, TILE))
 
 
 @triton.jit
-def _negatives(
-    ids_ptr, rows, start, per_token, table_rows, targets, seen_ptr, seen_start, seen_length, longest,
-    TILE: tl.constexpr,
-):  # fmt: skip
-    """The next negatives, with -1 for those that do not count."""
-    ids = _ids(ids_ptr, rows, start, per_token, table_rows, TILE)
-    seen = is_member(seen_ptr, seen_start[:, None], seen_length[:, None], longest, ids)
-    return only_if((ids > 0) & (ids != targets[:, None]) & ~seen, ids)
+def _negatives(ids_ptr, entries, table_rows, targets, seen_ptr, seen_start, seen_length, longest):
+    """-1 for those that do not count."""
+    ids = _ids(ids_ptr, entries, table_rows)
+    seen = is_member(seen_ptr, seen_start, seen_length, longest, ids)
+    return only_if((ids > 0) & (ids != targets) & ~seen, ids)
 
 
 @triton.jit
-def _unit_rows(table_ptr, ids, table_width, cosine, TILE: tl.constexpr):
+def _unit_rows(ptr, rows, columns, width, cosine):
     """The rows, of length 1 for cosine scores, and what they were multiplied by."""
-    items = _gather(table_ptr, ids, table_width, TILE)
-    inverse = tl.full((TILE.rows, TILE.depth), 1.0, tl.float32)
-    if cosine:
-        inverse = inverse_length(tl.sum(items * items, 2), cosine)
-    return items * inverse[:, :, None], inverse
+    values = load(ptr, rows, columns, width)
+    inverse = inverse_length(tl.sum(values * values, 1), cosine)
+    return values * inverse[:, None], inverse
 
 
 @kernel
@@ -119,68 +130,68 @@ def gathered_loss_kernel(
     sequences, has_log_q, per_token, table_rows, table_width, width, kind, beta, share, sharpness, cosine,
     TILE: tl.constexpr,
 ):  # fmt: skip
-    rows, idle = own_rows(count_ptr, tokens, TILE)
+    lane_rows, places, rows, idle = _lanes(count_ptr, tokens, TILE)
     if idle:
         return
     columns = tl.arange(0, TILE.columns)
-    targets = in_table(lookup(targets_ptr, rows), table_rows)
+    targets = in_table(lookup(targets_ptr, lane_rows), table_rows)
     targets = only_if(targets > 0, targets)
-    taught = only_if(targets > 0, rows)
-    owners = only_if(has_seen != 0, owners_of(offsets_ptr, sequences * has_seen, taught))
+    taught = only_if(targets > 0, lane_rows)
+    owners = owners_of(offsets_ptr, sequences * has_seen, taught)
     seen_start, seen_length, longest = set_bounds(seen_starts_ptr, seen_ends_ptr, owners)
 
-    hidden = load(hidden_ptr, taught, columns, width)
-    hidden_inverse = inverse_length(tl.sum(hidden * hidden, 1), cosine)[:, None]
-    hidden *= hidden_inverse
-    target = load(table_ptr, targets, columns, table_width)
-    target_inverse = inverse_length(tl.sum(target * target, 1), cosine)[:, None]
-    target *= target_inverse
+    hidden, hidden_inverse = _unit_rows(hidden_ptr, taught, columns, width, cosine)
+    target, target_inverse = _unit_rows(table_ptr, targets, columns, table_width, cosine)
     match = tl.sum(hidden * target, 1)
     positive = match * sharpness - correction(log_q_ptr, has_log_q, targets)
     anchor = first_anchor(kind, positive)
 
     if kind == SOFTMAX:
-        weight = tl.full((TILE.rows,), 1.0, tl.float32)
+        weight = tl.where(places == 0, 1.0, 0.0)  # the target's own
         for start in range(0, per_token, TILE.depth):
+            entries = _entries(taught, start + places, per_token)
             ids = _negatives(
-                ids_ptr, taught, start, per_token, table_rows, targets,
-                seen_ptr, seen_start, seen_length, longest, TILE,
-            )  # fmt: skip
-            items, _ = _unit_rows(table_ptr, ids, table_width, cosine, TILE)
-            scores = tl.sum(items * hidden[:, None, :], 2) * sharpness - correction(log_q_ptr, has_log_q, ids)
+                ids_ptr, entries, table_rows, targets, seen_ptr, seen_start, seen_length, longest
+            )
+            items, inverse = _unit_rows(table_ptr, ids, columns, table_width, cosine)
+            scores = tl.sum(items * hidden, 1) * sharpness - correction(log_q_ptr, has_log_q, ids)
             scores = tl.where(ids > 0, scores, -INFINITY)
-            top = tl.maximum(anchor, tl.max(scores, 1))
-            weight = weight * tl.exp(anchor - top) + tl.sum(tl.exp(scores - top[:, None]), 1)
+            top = tl.maximum(anchor, scores)
+            weight = weight * tl.exp(anchor - top) + tl.exp(scores - top)
             anchor = top
-        anchor += tl.log(weight)
+        highest = _over_token(anchor, True, TILE)
+        anchor = highest + tl.log(_over_token(weight * tl.exp(anchor - highest), False, TILE))
 
-    losses = tl.full((TILE.rows, TILE.depth), 0.0, tl.float32)
-    slopes = tl.full((TILE.rows, TILE.depth), 0.0, tl.float32)
-    pulls = tl.full((TILE.rows, TILE.depth, TILE.columns), 0.0, tl.float32)
+    losses = tl.zeros_like(positive)
+    slopes = tl.zeros_like(positive)
+    pull = tl.zeros_like(hidden)
     for start in range(0, per_token, TILE.depth):
-        ids = _negatives(
-            ids_ptr, taught, start, per_token, table_rows, targets,
-            seen_ptr, seen_start, seen_length, longest, TILE,
-        )  # fmt: skip
-        items, inverse = _unit_rows(table_ptr, ids, table_width, cosine, TILE)
-        matches = tl.sum(items * hidden[:, None, :], 2)
+        entries = _entries(taught, start + places, per_token)
+        ids = _negatives(ids_ptr, entries, table_rows, targets, seen_ptr, seen_start, seen_length, longest)
+        items, inverse = _unit_rows(table_ptr, ids, columns, table_width, cosine)
+        matches = tl.sum(items * hidden, 1)
         scores = matches * sharpness - correction(log_q_ptr, has_log_q, ids)
-        loss, slope = negative_terms(kind, scores, ids > 0, anchor[:, None], share)
+        loss, slope = negative_terms(kind, scores, ids > 0, anchor, share)
         losses += loss
         slopes += slope
-        pulls += slope[:, :, None] * items
-        across = hidden[:, None, :] - (matches * cosine)[:, :, None] * items
-        _scatter(d_table_ptr, ids, table_width, (slope * sharpness * inverse)[:, :, None] * across, TILE)
+        pull += slope[:, None] * items
+        across = hidden - (matches * cosine)[:, None] * items
+        add(d_table_ptr, ids, columns, table_width, (slope * sharpness * inverse)[:, None] * across)
 
-    target_loss, target_slope = target_terms(kind, positive, anchor, tl.sum(slopes, 1), beta)
-    target_slope = tl.where(targets > 0, target_slope, 0.0)[:, None]
-    d_target = (hidden - (match * cosine)[:, None] * target) * (target_slope * sharpness * target_inverse)
-    add(d_table_ptr, targets, columns, table_width, d_target)
-    pull = (tl.sum(pulls, 1) + target_slope * target) * sharpness
-    d_hidden = (pull - (tl.sum(pull * hidden, 1) * cosine)[:, None] * hidden) * hidden_inverse
-    store(d_hidden_ptr, rows, columns, width, d_hidden)
-    total = tl.sum(tl.where(targets > 0, target_loss + tl.sum(losses, 1), 0.0))
-    tl.atomic_add(loss_ptr, total, sem="relaxed")
+    # A token's first lane does the target's part.
+    leads = (targets > 0) & (places == 0)
+    target_loss, target_slope = target_terms(kind, positive, anchor, _over_token(slopes, False, TILE), beta)
+    target_slope = tl.where(leads, target_slope, 0.0)
+    d_target = (hidden - (match * cosine)[:, None] * target) * (target_slope * sharpness * target_inverse)[
+        :, None
+    ]
+    add(d_table_ptr, only_if(leads, targets), columns, table_width, d_target)
+    pull += target_slope[:, None] * target
+    pull -= (tl.sum(pull * hidden, 1) * cosine)[:, None] * hidden
+    store(
+        d_hidden_ptr, rows, columns, width, _sum_by_token(pull * (hidden_inverse * sharpness)[:, None], TILE)
+    )
+    tl.atomic_add(loss_ptr, tl.sum(tl.where(leads, target_loss, 0.0) + losses), sem="relaxed")
 
 
 def _launch(run: Run, function: object, per_token: int, *arguments: object) -> None:

@@ -76,8 +76,8 @@ def _drawn(negatives_ptr, has_negatives, slots, table_rows):
 @kernel
 def candidates_kernel(
     table_ptr, negatives_ptr, has_negatives, seen_ptr, seen_starts_ptr, seen_ends_ptr, has_seen,
-    ids_ptr, inverse_ptr, rows_ptr, bits_ptr, candidates, group, words, table_rows, table_width, width, cosine,
-    TILE: tl.constexpr,
+    ids_ptr, inverse_ptr, rows_ptr, bits_ptr, candidates, group, words, table_rows, table_width, width,
+    cosine, TILE: tl.constexpr,
 ):  # fmt: skip
     """The first programs copy the candidates; the others mark which of them each sequence has seen."""
     copiers = tl.cdiv(candidates, TILE.rows)
@@ -113,9 +113,7 @@ def _counted(slots, ids, targets, owners, group, bits_ptr, words):
     """Which pairs of a token and a candidate count. The two sides broadcast, either way round."""
     counted = (ids > 0) & (targets > 0) & (ids != targets)
     counted &= (group == 0) | ((slots >= owners * group) & (slots < (owners + 1) * group))
-    if words > 0:
-        counted &= ~has_bit(bits_ptr, owners, words, slots)
-    return counted
+    return counted & ~has_bit(bits_ptr, owners, words, slots)
 
 
 @kernel
@@ -249,9 +247,9 @@ def shared_loss(
         hidden, examples.targets, examples.offsets, run.optional(examples.log_q), ids, rows, bits, owners,
         anchors, hidden_inverse, d_table, sequences, int(examples.log_q is not None), *sizes, *loss.arguments,
     )  # fmt: skip
-    tile = run.tile("pairs")
+    tile = run.tile("pairs", width)
     across, down = cdiv(width, tile.columns), cdiv(candidates, tile.rows)
-    run.over_tokens(token_loss_kernel, "pairs", table, total, d_hidden, *shared, grid=(across,))
+    run.over_tokens(token_loss_kernel, tile, table, total, d_hidden, *shared, grid=(across,))
     splits = 1 if group else min(cdiv(PROGRAMS, down * across), cdiv(4 * run.tokens, TOKENS_PER_SUM))
     run.launch(candidate_gradient_kernel, (down, across, splits), *run.extent, inverse, *shared, TILE=tile)
     return d_hidden

@@ -151,8 +151,16 @@ def _round_as_hardware():
 
     @_around(builder_class, "create_dot")
     def dot(original, builder, a, b, total, precision, *rest):
+        # Not NumPy's float32 product, whose rounding depends on where in the tile a result lies.
         tf32 = precision.name == "TF32"
-        return original(builder, _widened(a, tf32), _widened(b, tf32), total, precision, *rest)
+        left, right = (_widened(operand, tf32).data.astype(np.float64) for operand in (a, b))
+        result = total.data
+        if a.dtype.scalar == tl.float32 and not tf32:
+            for column, row in zip(left.T, right, strict=True):  # a chain of fused multiply-adds
+                result = (result + column[:, None] * row).astype(np.float32)
+        else:
+            result = (result + left @ right).astype(np.float32)
+        return interpreter.TensorHandle(result, tl.float32)
 
     @_around(builder_class, "binary_op")
     def arithmetic(original, builder, a, b, operation):

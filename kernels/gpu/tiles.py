@@ -21,18 +21,29 @@ class Tile:
     precision: str = "ieee"  # of float32 products
 
 
-# By kind of kernel, then arithmetic. Kernels walk along rows a tile at a time, so width does not enter.
+# By kind of kernel, then arithmetic. Kernels walk along rows a tile at a time, so width enters only in that
+# rows which are no multiple of 16 long ("odd") are read a number at a time, which takes more registers.
 TILES = {
-    "linear": {"half": Tile(32, 64, 64), "tf32": Tile(32, 64, 32), "fp32": Tile(32, 64, 16)},
-    # Tiles of `rows` by `rows` scores, and `columns` of what they weigh.
-    "pairs": {"half": Tile(32, 64, 64), "tf32": Tile(32, 64, 32), "fp32": Tile(32, 32, 16)},
+    "linear": {
+        "half": Tile(32, 64, 64),
+        "tf32": Tile(32, 64, 32),
+        "fp32": Tile(32, 64, 16),
+        "odd": Tile(32, 32, 16),
+    },
+    # `rows` by `rows` scores, and `columns` of what they weigh.
+    "pairs": {
+        "half": Tile(32, 64, 64),
+        "tf32": Tile(32, 64, 32),
+        "fp32": Tile(32, 64, 16),
+        "odd": Tile(32, 32, 16),
+    },
     "weight_gradient": {"half": Tile(32, 64, 64), "tf32": Tile(32, 64, 32), "fp32": Tile(32, 64, 16)},
-    "rows": dict.fromkeys(("half", "tf32", "fp32"), Tile(16, 64, 16)),
+    "rows": {"half": Tile(16, 64, 16), "fp32": Tile(16, 64, 16)},
 }
 
 # Kernels that gather table rows hold them whole, this many numbers at a time.
-GATHERED = 1024
-WIDEST = 2048
+GATHERED = 512
+WIDEST = 1024
 # Tokens that one program sums a weight's gradient over before it adds to the total.
 TOKENS_PER_SUM = 512
 # A grid that may be cut freely aims for this many programs: several for each multiprocessor.
@@ -41,17 +52,16 @@ PROGRAMS = 1024
 BLOCK = 256
 
 
-def tile_for(kind: str, dtype: torch.dtype, tf32: bool = False) -> Tile:
-    if dtype != torch.float32:
-        return TILES[kind]["half"]
-    if tf32 and kind != "rows":
-        return replace(TILES[kind]["tf32"], precision="tf32")
-    return TILES[kind]["fp32"]
+def tile_for(kind: str, dtype: torch.dtype, tf32: bool, aligned: bool) -> Tile:
+    tiles = TILES[kind]
+    arithmetic = "half" if dtype != torch.float32 else "tf32" if tf32 and "tf32" in tiles else "fp32"
+    tile = tiles[arithmetic if aligned or "odd" not in tiles else "odd"]
+    return replace(tile, precision="tf32") if arithmetic == "tf32" else tile
 
 
 def gather_tile(dim: int, ids_per_token: int) -> Tile:
-    """`rows` tokens by `depth` ids of each by `columns` features."""
+    """`rows` tokens with `depth` ids of each, and `columns` features."""
     columns = max(64, 1 << (dim - 1).bit_length())
     together = max(1, GATHERED // columns)
-    depth = min(together, 8) if ids_per_token >= 8 else 1
+    depth = min(together, 8 if ids_per_token >= 8 else 1)
     return Tile(together // depth, columns, depth)

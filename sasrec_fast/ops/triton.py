@@ -63,8 +63,9 @@ class TritonBackend(NativeBackend):
         return None
 
     def embed(self, weights: Weights, config: SASRecConfig, packed: Packed, dropout: Dropout) -> Tensor:
-        trusted = self._trusts("embed", weights.items, weights.items)
-        return (super() if trusted else _TORCH).embed(weights, config, packed, dropout)
+        if not self._trusts("embed", weights.items, weights.items):
+            return _TORCH.embed(weights, config, packed, dropout)
+        return super().embed(weights, config, packed, dropout)
 
     def qkv(self, x: Tensor, norm: Affine, qkv: Affine, wiring: str, eps: float) -> tuple[Tensor, ...]:
         low = _lowered(x)
@@ -76,8 +77,9 @@ class TritonBackend(NativeBackend):
         self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, dropout: Dropout
     ) -> Tensor:
         q, k, v = _lowered(q), _lowered(k), _lowered(v)
-        trusted = self._trusts("causal_attention", q, q, q.shape[1])
-        return (super() if trusted else _TORCH).causal_attention(q, k, v, sequences, dropout)
+        if not self._trusts("causal_attention", q, q, q.shape[1]):
+            return _TORCH.causal_attention(q, k, v, sequences, dropout)
+        return super().causal_attention(q, k, v, sequences, dropout)
 
     def last_query_attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -> Tensor:
         wants_gradient = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
@@ -108,7 +110,9 @@ class TritonBackend(NativeBackend):
 
     def layer_norm(self, x: Tensor, norm: Affine, eps: float) -> Tensor:
         x = x.float() if torch.is_autocast_enabled(x.device.type) else x
-        return (super() if self._trusts("layer_norm", x, norm.weight) else _TORCH).layer_norm(x, norm, eps)
+        if not self._trusts("layer_norm", x, norm.weight):
+            return _TORCH.layer_norm(x, norm, eps)
+        return super().layer_norm(x, norm, eps)
 
     def sampled_scores(self, hidden: Tensor, table: Tensor, ids: Tensor) -> Tensor:
         low = _lowered(hidden)

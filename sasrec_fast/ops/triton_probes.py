@@ -156,9 +156,9 @@ def outcome(backend: Backend, call: Call) -> list[Tensor]:
         return outputs
     learned = [tensor for tensor in _tensors(call.arguments) if tensor.requires_grad]
     random = torch.Generator().manual_seed(1)
-    # Whole numbers, which are the same in every type.
-    upstream = [torch.randint(-3, 4, y.shape, generator=random).to(y) if y.ndim else None for y in outputs]
-    return [*outputs, *torch.autograd.grad(outputs, learned, upstream, materialize_grads=True)]  # type: ignore[arg-type]
+    # Halves, which are the same in every type.
+    upstream = [(torch.randint(-3, 3, y.shape, generator=random) + 0.5).to(y) for y in outputs]
+    return [*outputs, *torch.autograd.grad(outputs, learned, upstream, materialize_grads=True)]
 
 
 def worst_error(found: list[list[Tensor]], expected: list[list[Tensor]]) -> float:

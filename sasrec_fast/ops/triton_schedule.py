@@ -1,4 +1,4 @@
-"""All that differs from step to step, as one row of a table on the device. A step begins by copying its row."""
+"""All that differs from step to step, as a table on the device. A step begins by copying its row."""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""The fused GPU step. A plan is copied to the device once; after that a step is one replay of a CUDA graph."""
+"""The fused GPU step. A plan is copied to the device once; then a step is one replay of a CUDA graph."""
 
 import contextlib
 import math
@@ -123,7 +123,7 @@ class TritonStepper(Stepper):
     def _alone(self, steps: int) -> list[float]:
         for _ in range(steps):
             self.bucket.step()
-        losses = []
+        losses: list[float] = []
         for loss, _, applied in self.bucket.progress.records[:steps].tolist():
             if not applied:
                 return [*losses, math.nan]
@@ -132,7 +132,8 @@ class TritonStepper(Stepper):
 
     def _in_team(self, plan: Plan, steps: int) -> list[float]:
         """The exchange needs the host, so only the gradient is a graph."""
-        bucket, team, losses = self.bucket, self.settings.team, []
+        bucket, team = self.bucket, self.settings.team
+        losses: list[float] = []
         assert team is not None
         for index in range(steps):
             bucket.progress.cursor.fill_(index)
@@ -197,7 +198,8 @@ class Bucket:
         stride = tokens + -tokens % 4
         ids = torch.zeros(2 * stride + math.prod(shape), dtype=torch.int32, device=stepper.device)
         self.items, self.targets = ids[:tokens], ids[stride : stride + tokens]
-        self.negatives, self.touched = (ids[2 * stride :].view(shape), ids) if drawn else (None, None)
+        self.negatives = ids[2 * stride :].view(shape) if drawn else None
+        self.touched = ids if drawn else None
 
         like = torch.empty(0, dtype=ACTIVATION_TYPES[precision], device=stepper.device)
         self.space = Workspace(like, tokens, self.config.dim, now["count"], now["key"], precision == "tf32")
