@@ -188,6 +188,16 @@ class Fitting:
             # Adam moves as far in a step on few events as on many, and would forget what they leave out.
             share = min(1.0, max(1, self.split.train.events) / max(1, int(self.old.counts.sum())))
             values["lr_factor"] = _CONTINUED_LR_FACTOR * math.sqrt(share)
+        data = self.old.report.get("data", {})
+        if (
+            data
+            and data["training_events"] == data["events"]
+            and values["eval_every"]
+            and len(self.split.test)
+        ):
+            warnings.warn(
+                "the old model was trained with nothing held out: figures may be too high", stacklevel=4
+            )
         return settings_from(values)
 
     def _resumed_settings(self, stored: dict[str, Any]) -> Settings:

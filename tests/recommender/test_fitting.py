@@ -75,6 +75,8 @@ def test_refit_trains_on_everything_for_the_chosen_epochs(quick):
     assert refitted.report["test"] == held.report["test"]
     with pytest.warns(UserWarning, match="trained on events that are held out"):
         refitted.evaluate(LOG)
+    with pytest.warns(UserWarning, match="trained with nothing held out"):
+        Recommender(epochs=1).fit(LOG, start_from=refitted)
 
 
 def test_a_divergence_keeps_its_weights_but_replaces_no_model(quick, tmp_path):
