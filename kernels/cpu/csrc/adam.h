@@ -102,6 +102,8 @@ class Adam {
       } else if (settings.lazy) {
         update_touched(update, rows, values, task * band, std::min(rows.size, (task + 1) * band));
       } else {
+        // Back and forth: if the cache holds only part of the table, that is the part that comes first.
+        if (step % 2) task = table_tasks - 1 - task;
         const Index first = task % bands * band;
         update_band(update, rows, values, task / bands * table_rows + first,
                     std::min(band, table_rows - first));
