@@ -66,7 +66,7 @@ def test_step(case, dataset, script):
         return lambda: [train_step(model, optimizer, batch, l2_emb=0) for batch in batches]
 
     what, facts = "a step of the original's loop", {"data": dataset, "warmup": 1, "scale": 1 / len(batches)}
-    case.time(what, steps(ours), rounds=11, **facts)
+    case.time(what, steps(ours), rounds=21, **facts)
     case.time(what, steps(padded), rounds=3, who=PADDED, speedup_at_least=STEP_SPEEDUP[dataset.kind], **facts)
 
 

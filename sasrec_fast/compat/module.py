@@ -22,6 +22,8 @@ from .sources import SOURCES
 GENERATIONS = (2020, 2024, 2025)
 _ARGUMENTS = ("hidden_units", "num_heads", "num_blocks", "maxlen", "dropout_rate")
 _TENSORS_A_BLOCK = 12
+# Scored rows are gathered where the table has this many times as many.
+_FEW_ROWS = 4
 
 
 class PointWiseFeedForward(nn.Module):
@@ -71,6 +73,7 @@ class SASRec(nn.Module):
             self.attention_layers.append(nn.MultiheadAttention(dim, config.heads, rate))
             self.forward_layernorms.append(nn.LayerNorm(dim, eps=config.eps))
             self.forward_layers.append(PointWiseFeedForward(dim, rate, residual=generation < 2025))
+        _teach_allocator(self.item_emb.weight.nbytes)
 
     @property
     def backend(self) -> Backend:
@@ -80,20 +83,21 @@ class SASRec(nn.Module):
     @untraced
     def log2feats(self, log_seqs: Any) -> Tensor:
         """Left-padded ids [B, n] to states [B, n, D], padded positions included."""
-        grid, hidden = self._encode(log_seqs)
+        grid, hidden = self._encode(log_seqs, self._tensors())
         return hidden.index_select(0, beside(hidden, grid.tokens())).unflatten(0, grid.shape)
 
     @untraced
     def forward(self, user_ids: Any, log_seqs: Any, pos_seqs: Any, neg_seqs: Any) -> tuple[Tensor, Tensor]:
         """Each position's score for its item in `pos_seqs` and in `neg_seqs`, both [B, n]."""
-        table = self.item_emb.weight
+        tensors, own_encoder = self._tensors(), self._has_own_encoder()
+        table = tensors[0]
         pos, neg = id_array(pos_seqs, len(table) - 1), id_array(neg_seqs, len(table) - 1)
-        if self._has_own_encoder():
+        if own_encoder:
             hidden = self.log2feats(log_seqs)
             shape, cells, tokens = tuple(hidden.shape[:2]), np.arange(pos.size), np.arange(pos.size)
             hidden = hidden.flatten(0, 1)
         else:
-            grid, hidden = self._encode(log_seqs)
+            grid, hidden = self._encode(log_seqs, tensors)
             shape, cells, tokens = grid.shape, grid.cells, grid.tokens()
         if not pos.shape == neg.shape == shape:
             raise InputError(f"log_seqs has shape {shape}, but pos_seqs {pos.shape} and neg_seqs {neg.shape}")
@@ -103,7 +107,13 @@ class SASRec(nn.Module):
             # The pads of some row score different items, so they cannot share a score.
             hidden = hidden.index_select(0, beside(hidden, tokens))
             pos_ids, neg_ids, tokens = pos.ravel(), neg.ravel(), np.arange(pos.size)
-        scores = self._scores(hidden, table, np.stack([pos_ids, neg_ids], 1)).flatten()
+        ids = np.stack([pos_ids, neg_ids], 1)
+        if ids.size * _FEW_ROWS < len(table) and self.backend.name == "cpu" and not own_encoder:
+            # Autograd adds this sparse gradient into the encoder's dense one, so no second table is filled.
+            rows = F.embedding(beside(table, ids), table, padding_idx=0, sparse=True)
+            scores = (rows * hidden[:, None]).sum(2).flatten()
+        else:
+            scores = self._scores(hidden, table, ids).flatten()
         pos_logits, neg_logits = (scores.index_select(0, beside(scores, 2 * tokens + i)) for i in (0, 1))
         return pos_logits.view(shape), neg_logits.view(shape)
 
@@ -128,8 +138,7 @@ class SASRec(nn.Module):
         # Scripts call this outside no_grad and almost never differentiate it.
         return Recomputed.apply(quick, slow, *tensors) if torch.is_grad_enabled() else quick()
 
-    def _encode(self, log_seqs: Any) -> tuple[Grid, Tensor]:
-        tensors = self._tensors()
+    def _encode(self, log_seqs: Any, tensors: Sequence[Tensor]) -> tuple[Grid, Tensor]:
         grid = self._pack(log_seqs, tensors)
         rate = self._dropout_rate()
         config = self.config if rate in (0, self.config.dropout) else replace(self.config, dropout=rate)
@@ -202,6 +211,15 @@ def _config(item_num: int, args: Any, generation: int, norm_first: bool) -> SASR
     wiring = ("-pre" if norm_first else "-post") if generation == 2025 else ""
     sizes = (getattr(args, name) for name in _ARGUMENTS)
     return SASRecConfig(item_num, *sizes, **SOURCES[f"pmixer-{generation}{wiring}"].form)
+
+
+def _teach_allocator(table_bytes: int) -> None:
+    """Frees one untouched block, larger than the table. glibc then keeps blocks of that size for reuse.
+
+    Otherwise it hands torch.optim's table-sized temporaries back to the system at each step, and faulting
+    them in again takes a third of a step on Amazon Games. It never does this for blocks over 32 MiB.
+    """
+    np.empty(min(3 * table_bytes, 30 << 20), np.uint8)
 
 
 def _parameter(layer: Any, name: str) -> Tensor:

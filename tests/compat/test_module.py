@@ -105,6 +105,17 @@ def test_the_kernels_take_odd_batches_too(form):
         assert_close(found, exact, check_dtype=False, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_large_catalogue_gets_an_ordinary_dense_gradient(passes):
+    ours, padded = build(backend="cpu"), build(Padded)
+    table = nn.Embedding(1000, 6, padding_idx=0)
+    nn.init.normal_(table.weight)
+    for model in (ours, padded):
+        model.item_emb = copy.deepcopy(table)
+        sum(torch.stack(model(None, SEQS, POS, NEG)).sin().sum() for _ in range(passes)).backward()
+    assert_close(*([p.grad for p in model.parameters()] for model in (ours, padded)), rtol=1e-4, atol=1e-4)
+
+
 def test_a_subclass_with_its_own_encoder_is_obeyed():
     class Doubled(Encoder):
         def log2feats(self, log_seqs):
