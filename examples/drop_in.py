@@ -26,6 +26,9 @@ def parse(arguments):
     defaults |= {"batch_size": 128, "lr": 0.001, "l2_emb": 0.0, "num_epochs": 200, "eval_every": 10}
     for name, default in (defaults | {"seed": 0, "device": "cpu"}).items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
+    parser.add_argument(
+        "--patience", type=int, default=math.inf, help="stop after so many epochs with no gain"
+    )
     parser.add_argument("--out", help="a file for the best state_dict, which the original class can load")
     return parser.parse_args(arguments)
 
@@ -75,6 +78,8 @@ def main(arguments=None):
             )
             if ndcg > best_ndcg:
                 best_ndcg, best_epoch, best_weights = ndcg, epoch, copy.deepcopy(model.state_dict())
+            elif epoch - best_epoch >= args.patience:
+                break
     sampler.close()
 
     model.load_state_dict(best_weights)
