@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8
 
 .DEFAULT_GOAL := demo
-.PHONY: demo setup test test-triton lint bench gpu-check clean
+.PHONY: demo setup test test-triton lint bench gpu-check gpu-compile clean
 .PHONY: sanitize check-clang check-no-openmp check-aarch64 check-installs
 
 demo: $(VENV)/.libraries $(VENV)/.package
@@ -37,6 +37,15 @@ gpu-check:
 	@if $(PYTHON) -c 'import torch, triton, numpy; assert torch.cuda.is_available()' 2>/dev/null; \
 	then python=$(PYTHON); else $(MAKE) $(VENV)/.tools || exit; python=$(BIN)/python; fi; \
 	$$python -m benchmarks.gpu_check $(ARGS)
+
+gpu-compile: $(VENV)/.tools
+	SASREC_FAST_COMPILE=all $(BIN)/python -m pytest tests/gpu/test_compile.py $(ARGS)
+
+# test-triton-3.6, for example: the Triton tests on another release, which is installed beside the pinned one.
+test-triton-%: setup
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/triton-$* 'triton==$*'
+	PYTHONPATH=$(CURDIR)/build/triton-$* $(PYTEST) --dist loadfile tests/gpu
+	PYTHONPATH=$(CURDIR)/build/triton-$* $(MAKE) test-triton
 
 sanitize check-clang check-no-openmp: $(VENV)/.tools
 	scripts/check-build $(BIN)/python $(@:check-%=%) $(ARGS)

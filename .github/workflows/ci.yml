@@ -23,4 +23,8 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: pyproject.toml
+      - uses: actions/cache@v4
+        with:
+          path: ~/.triton/cache
+          key: triton-${{ hashFiles('kernels/gpu/**', 'pyproject.toml') }}
       - run: bash .ci/run

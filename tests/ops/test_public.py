@@ -89,9 +89,9 @@ def test_dropout_follows_torchs_seed(backend):
         assert torch.equal(call(), first) and not torch.equal(second, first)
 
 
-@BACKENDS
 @pytest.mark.parametrize("autocast", [False, True])
-def test_one_graph_under_torch_compile(backend, autocast):
+def test_one_graph_under_torch_compile(autocast, backend="torch"):
+    """tests/gpu/test_torch_compile.py does the same for the kernels."""
     config = SASRecConfig(9, dim=6, heads=2, blocks=1, max_len=5, dropout=0.0, activation="gelu")
     model, packed = SASRec(config, backend=backend), Packed.from_histories([[1, 2, 3], [4]], config)
     attention, feed_forward, ids = qkv(), ffn_arguments(), torch.tensor([2, 0, 5])
