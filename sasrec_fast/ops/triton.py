@@ -97,7 +97,7 @@ class TritonBackend(NativeBackend):
         dropout: Dropout,
     ) -> Tensor:
         low, layer = _lowered(x), norm if projection is None else projection
-        if not self._trusts("attention_out", low, low if layer is None else layer.weight):
+        if not self._trusts("attention_out", low, None if layer is None else layer.weight):
             return _TORCH.attention_out(x, residual, projection, norm, eps, dropout)
         residual = None if residual is None else residual.to(low.dtype)
         return super().attention_out(low, residual, projection, norm, eps, dropout)
@@ -195,11 +195,12 @@ class TritonBackend(NativeBackend):
         plain = all(t.dtype == torch.float32 and t.is_contiguous() and not t.data_ptr() % 16 for t in tables)
         return plain and self._trusts("adam", weights.items, weights.items)
 
-    def _trusts(self, op: str, x: Tensor, learned: Tensor, size: int = 1) -> bool:
+    def _trusts(self, op: str, x: Tensor, learned: Tensor | None, size: int = 1) -> bool:
         dim = x.shape[1] if x.ndim == 2 else x.shape[1] * x.shape[2]
         # Under torch.compile `range` makes a symbolic size a plain one.
         sizes = range(dim).stop, range(size).stop
-        return _constant_trust(self.lenient, self.checks, op, x.device, x.dtype, learned.dtype, *sizes)
+        types = x.dtype, torch.float32 if learned is None else learned.dtype
+        return _constant_trust(self.lenient, self.checks, op, x.device, *types, *sizes)
 
     def _trusts_eagerly(self, op: str, x: Tensor, learned: Tensor, size: int = 1) -> bool:
         """For ops with no custom op: torch.compile is given their definition instead."""

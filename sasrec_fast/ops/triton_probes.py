@@ -15,6 +15,7 @@ from ..kernels.gpu.tiles import WIDEST
 from .backend import Backend
 from .step import StepSettings
 from .triton_samples import Call, Samples
+from .triton_step import TritonStepper
 
 # Sequences that share a tile, cross tiles, and are empty.
 LENGTHS = (1, 70, 0, 3, 3, 33)
@@ -35,7 +36,7 @@ class _Checked:
     def results(
         self, backend: Backend, exact: bool, lengths: Sequence[int], items: int
     ) -> list[list[Tensor]]:
-        """Of each sample. `exact` runs it in float64."""
+        """In groups of tensors of one kind. `exact` runs it in float64."""
         raise NotImplementedError
 
     def fault(self, backend: Backend) -> str | None:
@@ -86,7 +87,7 @@ class Variant(_Checked):
         self, backend: Backend, exact: bool, lengths: Sequence[int], items: int
     ) -> list[list[Tensor]]:
         calls = Samples(self.dtype, self.learned, self.dim, self.size, lengths, items).calls(self.op)
-        return [outcome(backend, placed(call, self.device, exact)) for call in calls]
+        return [group for call in calls for group in outcome(backend, placed(call, self.device, exact))]
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,8 @@ class StepVariant(_Checked):
         weights, plan = placed(samples.weights(config), self.device, exact), samples.plan(len(lengths))
         before = _flat(weights.dense(config) + weights.tables())
         stepper = backend.stepper(weights, config, settings, plan.windows.values)
+        if isinstance(stepper, TritonStepper):
+            stepper.graphs = False  # a graph is checked on the real plan, and has a fallback of its own
         losses = torch.tensor(stepper.run(plan))
         adam = stepper.adam
         # After one step the first moments are the gradients, scaled.
@@ -146,19 +149,19 @@ def placed(nested: Any, device: torch.device, exact: bool) -> Any:
     return tree_map_only(Tensor, one, nested)
 
 
-def outcome(backend: Backend, call: Call) -> list[Tensor]:
+def outcome(backend: Backend, call: Call) -> list[list[Tensor]]:
     """The call's results, and where it has them, the gradients of its inputs."""
     if call.method == "adam":
         return _updated(backend, *call.arguments)
     with torch.set_grad_enabled(call.method not in _INFERENCE):
         outputs = _tensors(getattr(backend, call.method)(*call.arguments, **call.options or {}))
     if call.method in _INFERENCE:
-        return outputs
+        return [outputs]
     learned = [tensor for tensor in _tensors(call.arguments) if tensor.requires_grad]
     random = torch.Generator().manual_seed(1)
     # Halves, which are the same in every type.
     upstream = [(torch.randint(-3, 3, y.shape, generator=random) + 0.5).to(y) for y in outputs]
-    return [*outputs, *torch.autograd.grad(outputs, learned, upstream, materialize_grads=True)]
+    return [outputs, list(torch.autograd.grad(outputs, learned, upstream, materialize_grads=True))]
 
 
 def worst_error(found: list[list[Tensor]], expected: list[list[Tensor]]) -> float:
@@ -174,8 +177,8 @@ def worst_error(found: list[list[Tensor]], expected: list[list[Tensor]]) -> floa
             for pair in pairs
             if pair[1].is_floating_point()
         ]
-        # A result that cancels to nearly nothing is measured against its neighbours.
-        floor = max([1e-30, *(0.02 * float(b.norm()) for _, b in reals)])
+        # A result that cancels to nearly nothing is measured against the largest of its group.
+        floor = max([1e-30, *(0.002 * float(b.norm()) for _, b in reals)])
         for a, b in reals:
             error = float((a - b).norm()) / max(float(b.norm()), floor)
             worst = max(worst, math.inf if math.isnan(error) else error)
@@ -184,13 +187,14 @@ def worst_error(found: list[list[Tensor]], expected: list[list[Tensor]]) -> floa
 
 def _updated(
     backend: Backend, weights: Any, config: SASRecConfig, settings: Any, gradients: Any
-) -> list[Tensor]:
+) -> list[list[Tensor]]:
     adam = backend.adam(weights, config, settings)
     before = _flat(adam.dense + adam.tables)
     with torch.no_grad():
         for step in range(2):
             adam.apply(gradients, 0.1, step)
-    return [_flat(adam.dense + adam.tables) - before, *(1e3 * each for each in adam.state_dict().values())]
+    moments = [[moment] for both in adam.state_dict().values() for moment in both]
+    return [[_flat(adam.dense + adam.tables) - before], *moments]
 
 
 def _flat(tensors: list[Tensor]) -> Tensor:

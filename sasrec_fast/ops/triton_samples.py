@@ -3,6 +3,7 @@
 The first-use check, the compile check and the GPU check all run these, at different sizes.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -75,8 +76,10 @@ class Samples:
         return Plan(windows, _distinct(windows), batch_size, 0, [0.05] * steps)
 
     def _embed(self) -> Iterator[Call]:
-        for norm in (False, True):
-            config = replace(self.config, blocks=0, embedding_norm=norm, final_norm=False)
+        for norm, positions in itertools.product((False, True), ("learned", "none")):
+            config = replace(
+                self.config, blocks=0, positions=positions, embedding_norm=norm, final_norm=False
+            )
             yield Call("embed", (self.weights(config), config, self.packed, self._dropout()))
 
     def _qkv(self) -> Iterator[Call]:
@@ -159,9 +162,7 @@ class Samples:
     def _loss(self, objective: Objective, rows: int, cosine: bool) -> Call:
         negatives = self._ids(rows, objective.negatives) if rows else None
         log_q = self._normal(self.config.items + 1)
-        batch = Batch(
-            self.packed, self._ids(self.tokens), negatives, self.tokens, _distinct(self.histories), log_q
-        )
+        batch = Batch(self.packed, self._ids(self.tokens), negatives, 4, _distinct(self.histories), log_q)
         return Call(
             "scoring_loss", (self._states(), self._table(self.config.items + 1), batch, objective, cosine)
         )

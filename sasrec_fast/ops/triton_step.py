@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import SASRecError
 from ..kernels.gpu.adam import Progress
 from ..kernels.gpu.loss_terms import Examples
 from ..kernels.gpu.losses import add_loss
@@ -34,19 +33,15 @@ _REPLAY_TOLERANCE = 1e-3
 Launcher = Callable[[], None]
 
 
-class OutOfMemoryError(SASRecError, torch.OutOfMemoryError):
-    pass
-
-
 @contextlib.contextmanager
 def memory_advice() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise OutOfMemoryError(
-            "the GPU is out of memory. Lower --batch-size, --max-len, --dim or --negatives, or use "
-            f"--precision bf16.\n  {'. '.join(str(error).split('. ')[:3])}"
-        ) from error
+        error.add_note(
+            "On a GPU, a lower --batch-size or --negatives, or --precision bf16, needs less memory."
+        )
+        raise
 
 
 def bucket(count: int) -> int:

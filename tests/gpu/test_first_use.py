@@ -1,0 +1,160 @@
+"""A wrong kernel, a failed compile or a bad graph must never reach a user unannounced."""
+
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+
+from sasrec_fast import Objective, SASRecConfig
+from sasrec_fast.config import AdamSettings
+from sasrec_fast.errors import BackendError
+from sasrec_fast.kernels.gpu import layer_norm
+from sasrec_fast.kernels.gpu.launch import Run
+from sasrec_fast.ops import triton, triton_probes, triton_step
+from sasrec_fast.ops.backend import Backend
+from sasrec_fast.ops.choice import FallbackWarning
+from sasrec_fast.ops.step import Stepper, StepSettings
+from sasrec_fast.ops.triton import TritonBackend
+from sasrec_fast.ops.triton_samples import Samples
+from sasrec_fast.ops.triton_schedule import Schedule
+from sasrec_fast.ops.weights import Affine
+
+pytestmark = [pytest.mark.usefixtures("interpreter"), pytest.mark.filterwarnings("error::UserWarning")]
+
+BY_NAME, AUTO = TritonBackend(checks=True), TritonBackend(checks=True).forgiving()
+CONFIG = SASRecConfig(20, 6, blocks=0, max_len=5)
+SETTINGS = StepSettings(objective=Objective(), adam=AdamSettings(eps=1e-3))
+
+
+@pytest.fixture(autouse=True)
+def nothing_checked_yet(monkeypatch):
+    monkeypatch.setattr(triton_probes, "LENGTHS", (5, 3))
+    monkeypatch.setattr(triton_probes, "ITEMS", 20)
+    triton._passes.cache_clear()
+    yield
+    triton._passes.cache_clear()
+
+
+def normed(backend, dim=6):
+    x = torch.arange(2.0 * dim).view(2, dim).sin()
+    return backend.layer_norm(x, Affine(torch.ones(dim), torch.zeros(dim)), 1e-5)
+
+
+def trained(backend):
+    samples = Samples(torch.float32, torch.float32, 6, 1, (5, 3, 2, 4, 1, 5), 20)
+    weights, plan = samples.weights(CONFIG), samples.plan(2)
+    stepper = backend.stepper(weights, CONFIG, SETTINGS, plan.windows.values)
+    return stepper, (stepper.run(plan), weights)
+
+
+def skewed(original):
+    return lambda *arguments: original(*arguments) * 1.01
+
+
+def broken(original):
+    return mock.Mock(side_effect=RuntimeError("ptxas fatal"))
+
+
+def test_a_variant_is_checked_once_and_then_used():
+    with mock.patch.object(layer_norm, "forward", wraps=layer_norm.forward) as forward:
+        with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+            normed(BY_NAME)
+        assert forward.call_count == 2
+        torch.testing.assert_close(normed(BY_NAME), normed(Backend()))
+        assert forward.call_count == 3
+
+
+def test_the_check_also_runs_under_torch_compile(monkeypatch):
+    monkeypatch.setattr(layer_norm, "forward", skewed(layer_norm.forward))
+    compiled = torch.compile(lambda: normed(AUTO), fullgraph=True, backend="eager")
+    with pytest.warns(FallbackWarning, match="differs"):
+        assert torch.equal(compiled(), normed(Backend()))
+
+
+def test_checks_leave_the_random_generator_alone():
+    before = torch.get_rng_state()
+    trained(BY_NAME)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(
+    ("function", "plant", "cause"),
+    [("forward", skewed, "differs"), ("backward", skewed, "differs"), ("forward", broken, "ptxas fatal")],
+)
+def test_a_bad_kernel_raises_by_name_and_is_replaced_under_auto(monkeypatch, function, plant, cause):
+    monkeypatch.setattr(layer_norm, function, plant(getattr(layer_norm, function)))
+    for _ in range(2):
+        with pytest.raises(BackendError, match=f"layer_norm at width 6 .*{cause}"):
+            normed(BY_NAME)
+    with pytest.warns(FallbackWarning, match=cause):
+        assert torch.equal(normed(AUTO), normed(Backend()))
+    normed(AUTO)  # warns once
+
+
+def test_a_bad_step_trains_op_by_op(monkeypatch):
+    monkeypatch.setattr(triton_step, "add_loss", skewed(triton_step.add_loss))
+    with pytest.raises(BackendError, match="fused step"):
+        trained(BY_NAME)
+    with pytest.warns(FallbackWarning, match="fused step"):
+        stepper, result = trained(AUTO)
+    assert type(stepper) is Stepper
+    torch.testing.assert_close(result, trained(Backend())[1], rtol=1e-4, atol=1e-5)
+
+
+def recorded(launches, device, skipping=None):
+    """Does what a CUDA graph does: the same launches with the same arguments, and no Python in between."""
+    calls = []
+    with (
+        mock.patch.object(Run, "launch", lambda *call, **constants: calls.append((call, constants))),
+        mock.patch.object(Schedule, "select", lambda *call: calls.append((call, None))),
+    ):
+        launches()
+
+    def replay():
+        for call, constants in calls:
+            if constants is not None:
+                Run.launch(*call, **constants)
+            elif skipping is None:
+                Schedule.select(*call)
+
+    return replay
+
+
+def test_replayed_steps_train_as_plain_ones(monkeypatch):
+    monkeypatch.setattr(triton_step, "capture", recorded)
+    stepper, result = trained(BY_NAME)
+    assert stepper.bucket.replay.__name__ == "replay"
+    torch.testing.assert_close(result, trained(TritonBackend())[1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("capture", "cause"),
+    [(broken(None), "capture failed"), (lambda *call: recorded(*call, skipping=True), "gradient norms")],
+)
+def test_a_bad_graph_gives_way_to_plain_launches(monkeypatch, capture, cause):
+    monkeypatch.setattr(triton_step, "capture", capture)
+    with pytest.raises(BackendError, match=cause):
+        trained(BY_NAME)
+    with pytest.warns(FallbackWarning, match=cause):
+        stepper, result = trained(AUTO)
+    assert stepper.bucket.replay is None
+    torch.testing.assert_close(result, trained(TritonBackend())[1], rtol=0, atol=0)
+
+
+def test_too_wide_a_model_is_refused_with_the_limit():
+    with pytest.raises(BackendError, match="widths up to 1024"):
+        normed(BY_NAME, dim=1025)
+    with warnings.catch_warnings(action="ignore"):
+        assert torch.equal(normed(AUTO, dim=1025), normed(Backend(), dim=1025))
+
+
+def test_refusals_give_the_reason():
+    assert "float64" in BY_NAME.refusal(torch.device("cpu"), torch.float64)
+    assert "TRITON_INTERPRET" in BY_NAME.refusal(torch.device("cuda"), torch.float32)
+
+
+def test_running_out_of_memory_names_the_flags(monkeypatch):
+    monkeypatch.setattr(triton_step.Workspace, "reserve", mock.Mock(side_effect=torch.OutOfMemoryError()))
+    with pytest.raises(torch.OutOfMemoryError, match="--batch-size"):
+        trained(TritonBackend())

@@ -1,0 +1,66 @@
+"""The logic of `make gpu-check`, at a tiny size."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+from benchmarks.gpu_check import accuracy, runner
+from benchmarks.gpu_check.workload import Workload
+from sasrec_fast.kernels.gpu import layer_norm
+
+pytestmark = pytest.mark.usefixtures("interpreter")
+
+
+def rows_of(checks):
+    rows = []
+    runner.run_checks(checks, rows.append)
+    return rows
+
+
+@pytest.mark.parametrize(
+    "part", [part for part in runner.PARTS if part not in ("kernels-fp32", "kernels-fp16", "training")]
+)
+def test_each_part_passes(part):
+    rows = rows_of(runner.PARTS[part].checks(Workload(tiny=True)))
+    assert rows and [row for row in rows if not row["ok"]] == []
+
+
+def test_the_command_writes_one_results_file(tmp_path, capsys):
+    assert (
+        runner.main(["--tiny", "--only", "training", "--patience", "9", "--out", str(tmp_path / "out.json")])
+        == 0
+    )
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert results["parts"]["training"]["rows"][0]["first losses apart from PyTorch's"] < 1e-5
+    assert "All parts passed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("factors", "figure"), [([1.01, 1.01], "error"), ([1, 1.0001], "between runs")])
+def test_a_wrong_or_unsteady_kernel_fails(monkeypatch, factors, figure):
+    forward, remaining = layer_norm.forward, iter(factors)
+    monkeypatch.setattr(layer_norm, "forward", lambda *arguments: forward(*arguments) * next(remaining))
+    checks = accuracy.kernels(Workload(tiny=True), "fp32")
+    (row,) = rows_of(check for check in checks if check[0].startswith("layer_norm"))
+    assert not row["ok"] and row[figure] == pytest.approx(factors[1] - 1, rel=0.05)
+
+
+def test_a_failed_check_hides_no_other():
+    rows = rows_of([("first", lambda: 1 / 0), ("second", lambda: {"ok": True})])
+    assert [row["ok"] for row in rows] == [False, True] and "ZeroDivisionError" in rows[0]["failure"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "failure"), [("os._exit(3)", "exit status 3"), ("time.sleep(99)", "stopped")]
+)
+def test_a_part_that_dies_or_hangs_keeps_its_rows(ending, failure):
+    code = f"""import os, time; print('row: {{"name": "a", "ok": true}}', flush=True); {ending}"""
+    result = runner.run_process([sys.executable, "-S", "-c", code], 2 if "sleep" in ending else 99)
+    assert not result["ok"] and failure in result["failure"] and result["rows"] == [{"name": "a", "ok": True}]
+    assert "FAILED" in runner.describe("part", result)
+
+
+def test_with_no_gpu_it_says_so(capsys):
+    assert runner.main([]) == 2 and "cannot run" in capsys.readouterr().err

@@ -1,0 +1,102 @@
+"""What a step launches. On meta tensors, where reading any value back to the host raises."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from sasrec_fast import Objective, SASRec, SASRecConfig
+from sasrec_fast.config import AdamSettings
+from sasrec_fast.kernels.gpu.stand_in_driver import standing_in
+from sasrec_fast.ops.step import Plan, StepSettings
+from sasrec_fast.ops.triton import TritonBackend
+from sasrec_fast.ops.triton_step import bucket
+from sasrec_fast.packed import Ragged
+
+pytestmark = pytest.mark.usefixtures("compiler")
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if not operator.is_view:
+            self.names.append(str(operator))
+        return operator(*arguments, **options or {})
+
+
+def stepper_on_meta(objective, items=3416, lazy=False):
+    config = SASRecConfig(items)
+    with torch.device("meta"):
+        weights = SASRec(config).weights()
+    settings = StepSettings(objective=objective, adam=AdamSettings(lazy=lazy), precision="bf16")
+    return TritonBackend(checks=False).stepper(weights, config, settings, EVENTS)
+
+
+EVENTS = torch.ones(128 * 201, dtype=torch.int32)
+
+
+def plan_of(length, first_step, rate):
+    starts = torch.arange(128) * 201
+    windows = Ragged(EVENTS, starts, starts + length + 1)
+    return Plan(windows, windows, 128, first_step, [rate])
+
+
+def trace(stepper, plan):
+    """PyTorch's operators, and each kernel with its grid and every argument."""
+    stepper.prepare(plan)
+    with standing_in("sm_90") as launches, Operators() as operators:
+        stepper.bucket.launch()
+
+    def place(value):
+        return (value.untyped_storage()._cdata, value.storage_offset()) if torch.is_tensor(value) else value
+
+    kernels = [
+        (each.kernel.name, each.kernel.hash, each.grid, [*map(place, each.arguments)]) for each in launches
+    ]
+    return operators.names, kernels
+
+
+@pytest.mark.parametrize(
+    ("objective", "items", "lazy", "count"),
+    [
+        (Objective(), 3416, False, 27),
+        (Objective(), 10**6, True, 28),
+        (Objective("softmax"), 3416, False, 28),
+        (Objective("sampled-softmax", 256, sampling="in-batch", sharing="batch"), 10**6, True, 30),
+    ],
+)
+def test_two_steps_in_a_bucket_are_the_same_few_launches(objective, items, lazy, count):
+    stepper = stepper_on_meta(objective, items, lazy)
+    operators, kernels = trace(stepper, plan_of(110, 0, 0.001))
+    assert operators == ["aten.index_select.out"]
+    assert len(operators) + len(kernels) == count <= 30
+    assert trace(stepper, plan_of(97, 5, 0.002)) == (operators, kernels)
+
+
+def test_a_larger_step_gets_a_larger_bucket():
+    stepper = stepper_on_meta(Objective())
+    small, large = (trace(stepper, plan_of(length, 0, 0.001))[1] for length in (10, 200))
+    assert [grid for name, _, grid, _ in small + large if name == "embed_kernel"] == [
+        (96, 1, 1),
+        (1600, 1, 1),
+    ]
+    assert [bucket(count) for count in (0, 1, 3, 5, 7, 1024, 1025, 1537)] == [1, 1, 3, 6, 8, 1024, 1536, 2048]
+
+
+def test_a_lazy_step_launches_as_many_programs_for_any_catalogue():
+    """The last one's table has more than 2^31 numbers."""
+    steppers = (stepper_on_meta(Objective(), items, lazy=True) for items in (10**5, 10**8))
+    small, large = ([grid for _, _, grid, _ in trace(each, plan_of(100, 0, 0.001))[1]] for each in steppers)
+    assert small == large
+
+
+def test_a_wait_for_the_device_would_show():
+    stepper = stepper_on_meta(Objective())
+    waiting = mock.patch("sasrec_fast.ops.triton_step.pack", lambda space, *_: int(space.count))
+    stepper.prepare(plan_of(10, 0, 0.001))
+    with waiting, pytest.raises(RuntimeError, match="meta"):
+        trace(stepper, plan_of(10, 0, 0.001))
