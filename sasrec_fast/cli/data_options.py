@@ -36,6 +36,7 @@ _READING = (
     _flag("--encoding", "NAME", "The text encoding, such as cp1251."),
     _flag("--date-order", DATE_ORDERS, "How to read a date such as 01/02/2024."),
     _flag("--time-format", "PATTERN", "A strptime pattern for unusual times."),
+    _flag("--literal-ids", bool, "Take NA, null, None and the like as ids, not as missing."),
     _flag("--skip-bad-rows", bool, "Count and drop broken rows instead of stopping."),
     _flag("--shuffle-ties", int, "Shuffle events that share a time, with this seed."),
     _flag("--min-rating", float, "Drop events rated lower."),

@@ -21,7 +21,7 @@ def command(data: str, out: Path, as_json: bool, data_flags: DataFlags) -> None:
     """Store the log DATA, which may be larger than memory, as one file that every command takes as DATA."""
     log = prepare(data, out, data_flags.reading)
     show_report(log)
-    size = out.stat().st_size
+    size = out.expanduser().stat().st_size
     if as_json:
         print_json(summarize(log) | {"out": str(out), "bytes": size})
     else:

@@ -12,6 +12,8 @@ from .log import Log
 from .options import SplitOptions
 from .splits import Split, split_at
 
+OWN_FILES = "from your own files"  # the description of such a split
+
 
 def split_by_time(log: Log, options: SplitOptions, date_order: str = "auto") -> Split:
     """Training is everything before `validation_from`; an event exactly at a cut belongs after it."""

@@ -115,6 +115,11 @@ def is_clock(text: str) -> bool:
     return bool(parts and not parts["before"] and not parts["after"])
 
 
+def is_compact(text: str) -> bool:
+    """Whether the digits spell a year, month, day and time of day, as 20240131093000 does."""
+    return bool(re.fullmatch(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d[0-5]\d[0-5]\d", text))
+
+
 def epoch_unit(value: float) -> str | None:
     """The unit in which a number is a likely time since 1970, if there is one."""
     low, high = EPOCH_SECONDS

@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 from numbers import Integral, Real
@@ -16,19 +17,25 @@ from .histories import gather_runs, offsets_of
 # 130 bytes an id, against 12 for the sorted hashes that larger catalogues use.
 _DICT_LIMIT = 200_000
 _BLOCK = 1 << 16
+PADDING = " \t\n\r\0\xa0\u3000\u200b"  # trimmed from both ends of an id
 
 
 def id_text(value: object) -> str:
     """An id as text. The numbers 7 and 7.0 are both "7"; text is left alone, so "007" stays "007"."""
     if isinstance(value, str):
         return value
+    if isinstance(value, bytes):
+        with suppress(UnicodeDecodeError):
+            return value.decode()
+        return value.hex()
     if isinstance(value, Integral) or (isinstance(value, Real) and float(value).is_integer()):
         return str(int(value))  # type: ignore[call-overload]
     return str(value)
 
 
 def _as_read(text: str) -> str:
-    """How the reader may have stored this id: with accents composed, and 17850.0 as 17850."""
+    """How the reader may have stored this id: trimmed, with accents composed, and 17850.0 as 17850."""
+    text = text.strip(PADDING)
     return text[:-2] if text.endswith(".0") and text[:-2].isdigit() else unicodedata.normalize("NFC", text)
 
 

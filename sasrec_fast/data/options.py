@@ -27,6 +27,7 @@ class ReadOptions:
     encoding: str | None = None
     date_order: str = "auto"
     time_format: str | None = None  # as for datetime.strptime
+    literal_ids: bool = False  # "NA", "null" and the like are ids, and only an empty cell lacks one
     skip_bad_rows: bool = False  # count and drop broken rows instead of stopping at the first
     shuffle_ties: int | None = None  # a seed; otherwise events with one time keep the file's order
 

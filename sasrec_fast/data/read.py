@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import InputError
 from . import downloads
-from .cuts import joined, split_by_time
+from .cuts import OWN_FILES, joined, split_by_time
 from .filters import filtered
 from .ids import Ids
 from .log import Log
@@ -27,7 +27,7 @@ def read_log(source: Any, options: ReadOptions | None = None) -> Log:
 
 def prepare(source: Any, out: str | Path, options: ReadOptions | None = None) -> Log:
     """Stores a log to be mapped. Events pass through scratch files beside `out`; ids stay in memory."""
-    out = Path(out)
+    out = Path(os.path.expanduser(out))
     check_destination(out)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -59,7 +59,7 @@ def read_split(
     if catalogue is not None:
         log = log.in_catalogue(catalogue.grown(log.items) if grow else catalogue)
     if cuts:
-        return split_at(log, cuts[0], cuts[1], split.targets, "from your own files")
+        return split_at(log, cuts[0], cuts[1], split.targets, OWN_FILES)
     if split.method == "time":
         return split_by_time(log, split, options.date_order)
     return everything(log) if split.method == "none" else leave_one_out(log)

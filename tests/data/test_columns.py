@@ -15,6 +15,12 @@ from sasrec_fast.errors import InputError
         ("user,item,bought\n1,2,2024-01-13", ("user", "item", "bought")),
         ("user,item,watch_time,barcode\n1,2,35,1700000000", ("user", "item", "row order")),
         ("user,item,date,time\n1,2,2024-01-13,10:00", ("user", "item", "date, then time")),
+        ("user,item,date,hour\n1,2,2024-01-13,9", ("user", "item", "date, then hour")),
+        ("user,item,date,paid\n1,2,2024-01-13,2024-01-13 09:00", ("user", "item", "date, then paid")),
+        ("user,item,date,paid\n1,2,2024-01-13,2024-01-19 09:00", ("user", "item", "date")),
+        ("user,item,date\n1,2,20122012\n1,2,20121220", ("user", "item", "date")),
+        ("user,item,order_time\n1,2,20240113093000", ("user", "item", "order_time")),
+        ("order_id,email,sku\n1,a@b,3", ("email", "sku", "row order")),
         ("a,b,4\na,c,4\n", ("column 1", "column 2", "row order")),
         ("a,b,1\na,c,2\n", ("column 1", "column 2", "column 3")),
         ("a,b,4.5,3\na,c,2.0,1\n", ("column 1", "column 2", "column 4")),
@@ -42,6 +48,10 @@ def test_columns_are_found(content, columns, load):
         ("user,item,start,end\n1,2,2024-01-13,2024-01-14", {}, "'start' and 'end' could each be the time"),
         ("user,item,release_date\n1,2,1999-01-13", {}, "--time-col none"),
         ("user,item,date,time\n1,2,2024-01-13,930", {}, "--time-col date,time"),
+        ("user,item,time,order_date\n1,2,35,2024-01-13", {}, "'order_date' and 'time' could each be"),
+        ("user,item,day,order_date\n1,2,Mon,2024-01-13", {}, "'order_date' and 'day' could each be"),
+        ("user,item,year,month,day\n1,2,2024,1,13", {}, "dates in pieces"),
+        ("user,item,date\n1,2,01022024\n1,3,30012024", {}, "--time-format %d%m%Y"),
         ("a,b,3\na,c,1\n", {}, "no column that is clearly the time"),
         ("user,item\n1,2", {"time_col": "itme"}, "no column 'itme' for --time-col. Did you mean 'item'"),
         ("user,item,item\n1,2,3", {"item_col": "item"}, "2 columns called"),
@@ -69,3 +79,31 @@ def test_ids_lose_a_float_ending_only_if_all_have_it(read):
 
 def test_ids_that_a_spreadsheet_rounded_are_pointed_out(load):
     assert "4.00638E+12 looks rounded" in load("user,item\nu,4.00638E+12\n").report.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("content", "note"),
+    [
+        (
+            "user,item,created_at,bought\n1,2,2020-01-13,2024-01-13",
+            "created_at is taken as the time, not bought",
+        ),
+        (
+            "user,item,order_date,order_time\n1,2,2024-01-13,930",
+            "order_date is taken as the time, not order_time",
+        ),
+        ("order_id,sku\n1,2", "each order_id is a history"),
+        ("user,items\n1,a b\n2,b c\n3,a", "--format sequences"),
+        ("user,item\nnan,a\nu,None\nu,b", "'None', 'nan' means that there is none"),
+    ],
+)
+def test_a_choice_that_may_be_wrong_is_pointed_out(content, note, load):
+    assert note in "\n".join(load(content).report.notes)
+
+
+def test_a_year_last_date_is_read_by_its_pattern(read):
+    assert read("user,item,date\nu,b,01022024\nu,a,30012024", time_format="%d%m%Y") == {"u": ["a", "b"]}
+
+
+def test_literal_ids_keep_the_words_for_missing(read):
+    assert read("user,item\nnan,NA\nnan,\nnan,null\n", literal_ids=True) == {"nan": ["NA", "null"]}

@@ -6,6 +6,7 @@ import io
 import json
 import lzma
 import zipfile
+from datetime import date, datetime
 
 import numpy as np
 import pyarrow as pa
@@ -212,3 +213,63 @@ def test_real_histories_agree_with_pandas(name, delimiter, columns, real_file, b
         by_user(read_log(path))
         == frame.sort_values(time, kind="stable").groupby(user)[item].agg(list).to_dict()
     )
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t", ";", "|"])
+@pytest.mark.parametrize("options", [{}, {"format": "sequences"}])
+def test_ids_on_a_users_line_keep_their_spaces(delimiter, options, read, block_sizes):
+    histories = {
+        "Ann Lee": ["red mug", "tea"],
+        "u2": ["tea"],
+        "u3": ["jam", "red mug", "tea", "big blue pot"],
+    }
+    lines = [delimiter.join([user, *items]) + "\n" for user, items in histories.items()]
+    assert read("".join(lines), **options) == histories
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "u: 1, 2, 3\nv: 2\n",
+        "u\t1,2,3\nv\t2\n",
+        "u,1|2|3\nv,2\n",
+        "u,1 2,3\nv,2\n",
+        "u,[1,2,3]\nv,[2]\n",
+        "u,1,2,3\n\nv,2,,\n",
+        '"u","1","2","3"\n\n"v","2"\n',
+        "user,items\nu,\"['1', '2', '3']\"\nv,['2']\n",
+    ],
+)
+def test_ways_to_list_a_users_items(content, read):
+    assert read(content, format="sequences") == {"u": ["1", "2", "3"], "v": ["2"]}
+
+
+def test_a_users_line_is_split_as_told_and_its_quotes_are_checked(read):
+    assert read("u 1::a,b::c\n", format="sequences", delimiter="::") == {"u 1": ["a,b", "c"]}
+    assert read('u,"mug, red",tea\n', format="sequences") == {"u": ["mug, red", "tea"]}
+    with pytest.raises(InputError, match="line 2: a quote is not closed"):
+        read('u,a,b\nv,"a,b\n', format="sequences")
+
+
+def test_an_empty_list_of_items_is_counted(load, by_user):
+    log = load(json_lines([{"user": "v", "items": []}, {"user": "u", "items": ["a", "b"]}]))
+    assert by_user(log) == {"u": ["a", "b"]}
+    assert [(drop.reason, drop.rows) for drop in log.report.dropped] == [("no item", 1)]
+
+
+def test_times_in_a_pandas_index(by_user):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"user": "u", "item": ["b", "a"]}, pandas.to_datetime(["2024-02", "2024-01"]))
+    indexed = frame.rename_axis("ts").set_index("user", drop=False, append=True)
+    assert by_user(read_log(frame)) == by_user(read_log(indexed)) == {"u": ["a", "b"]}
+
+
+def test_a_polars_column_that_arrow_lacks(by_user):
+    polars = pytest.importorskip("polars")
+    frame = polars.DataFrame({"user": ["u"], "item": polars.Series([2**100], dtype=polars.Int128)})
+    assert by_user(read_log(frame)) == {"u": [str(2**100)]}
+
+
+def test_a_plain_date_does_not_cut_the_times_after_it(by_user):
+    times = [date(2024, 1, 1), datetime(2024, 1, 1, 5), datetime(2024, 1, 1, 3)]
+    assert by_user(read_log({"user": ["u"] * 3, "item": list("acb"), "ts": times})) == {"u": list("abc")}

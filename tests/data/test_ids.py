@@ -16,7 +16,8 @@ texts = st.lists(st.text("07aé斧\0 ", max_size=3), unique=True, max_size=12)
 def test_ids_behave_as_a_list(known, asked, first, dict_limit, hasher):
     with patch.object(ids, "_DICT_LIMIT", dict_limit), patch.object(ids, "hash", hasher, create=True):
         found = Ids(known, first)
-        assert found.rows(asked).tolist() == [first + (known.index(t) if t in known else -1) for t in asked]
+        spelt = [t if t in known else t.strip(" \0") for t in asked]
+        assert found.rows(asked).tolist() == [first + (known.index(t) if t in known else -1) for t in spelt]
         assert found.texts(found.rows(known)) == known
         assert found.grown(Ids(asked, first)).tolist() == known + [t for t in asked if t not in known]
         assert pickle.loads(pickle.dumps(found)) == found
@@ -42,3 +43,7 @@ def test_bad_ids_and_rows_are_refused():
     for row in (0, 2):
         with pytest.raises(InputError, match="outside 1 to 1"):
             Ids(["a"]).texts([row])
+
+
+def test_an_id_is_found_as_it_stood_in_the_log():
+    assert Ids(["A", "7", "ff00"]).rows(["A  ", b"A", " 7.0", b"\xff\0", "a"]).tolist() == [1, 1, 2, 3, 0]

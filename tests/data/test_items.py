@@ -34,3 +34,13 @@ def test_a_file_with_nothing_to_show(write):
 @pytest.mark.parametrize(("name", "count"), [("ml-1m-items.csv", 3_416), ("raw/movies.csv", 9_742)])
 def test_real_files(name, count, real_file):
     assert len(read_items(real_file(f"data/{name}")).titles) == count
+
+
+@pytest.mark.parametrize("content", ["id,category,title\na1,Kitchen,Mug\n", "sku,product\na1,Mug\n"])
+def test_a_header_above_words_alone(content, write):
+    assert read_items(write(content)).titles == {"a1": "Mug"}
+
+
+def test_a_customers_name_is_never_a_title(write):
+    with pytest.raises(InputError, match="no column that looks like a title"):
+        read_items(write("customer_name,sku,ts\nAnn,a1,3\n"))

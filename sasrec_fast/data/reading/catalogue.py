@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -15,7 +16,15 @@ from .source import Ledger, Source
 from .values import MISSING, as_text
 
 _ID = (*USUAL_NAMES["item"][:2], {"item", "id", "parentasin"})
-_TITLE = ("title$", "^(item|product|movie|prod)?name$", "^(label|desc|description)$", "name$|description$")
+_TITLE = (
+    "title$",
+    "^(item|product|movie|prod)?name$",
+    "^(label|desc|description|item|product)$",
+    # A log can be its own items file, and a person's name must never be shown as a title.
+    "^(?!user|cust|client|buyer|member|reviewer|account|contact|first|last|full|sur|bill|ship).*name$",
+    "description$",
+)
+_HEADER_WORD = re.compile(r"(item|product|movie)?(title|name|description|category|categories|genres?)")
 _CATEGORY = ("genres?$", "^categor(y|ies)$", "categor", "^(class|department|type|tags)$")
 
 Catalogue = tuple[dict[str, str], dict[str, tuple[str, ...]]]
@@ -44,7 +53,19 @@ def read_catalogue(data: Any) -> Catalogue:
             return {key[:-2]: v for key, v in titles.items()}, {key[:-2]: v for key, v in categories.items()}
         return titles, categories
 
-    return with_sources(data, ReadOptions(), consume)
+    def starts_with_names(sources: Iterator[Source], *_: object) -> bool:
+        first = next(sources)
+        cells = (simplified(values[0]) for values in first.sample if values)
+        return not first.has_header and any(map(_HEADER_WORD.fullmatch, cells))
+
+    # In a table of words alone, only the names themselves show that the first row is a header.
+    header = (
+        isinstance(data, Path) and data.is_file() and with_sources(data, ReadOptions(), starts_with_names)
+    )
+    try:
+        return with_sources(data, ReadOptions(header=header or None), consume)
+    except InputError as error:  # the flags for reading DATA do not reach this file
+        raise InputError(re.sub(r", or drop such rows with --skip-bad-rows$", "", str(error))) from None
 
 
 def _id(text: str) -> str:

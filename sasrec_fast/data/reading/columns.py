@@ -42,6 +42,7 @@ USUAL_NAMES: dict[str, tuple[frozenset[str], ...]] = {
         _ids(_PEOPLE, "userpseudoid"),
         _names("user", "u"),
         _names(_PEOPLE),
+        frozenset(("email", "emailaddress", "useremail", "customeremail", "buyeremail")),
         _ids(_VISITS, "session usersession"),
         _ids(_BASKETS, "invoice basket"),
     ),
@@ -65,7 +66,8 @@ USUAL_NAMES: dict[str, tuple[frozenset[str], ...]] = {
         frozenset(("overall", "stars", "score", "bookrating", "rate")),
     ),
 }
-_SESSIONS, _WITHIN_DAY = USUAL_NAMES["user"][4], USUAL_NAMES["time"][4]
+_SESSIONS, _WITHIN_DAY = USUAL_NAMES["user"][-2], USUAL_NAMES["time"][4]
+_DAYS = USUAL_NAMES["time"][3]
 _TIME_WORD = re.compile(r"time|date|epoch|^ts|(ed(at|on)|ts)$")
 _NOT_EVENT_TIME = re.compile(
     r"birth|sign|regist|releas|publi|join|expir|updat|modif|export|load|ship|deliver"
@@ -101,8 +103,9 @@ def _mostly(values: list[str], test: Callable[[str], object]) -> bool:
 
 def is_moment(text: str) -> bool:
     """Whether a value could only be a point in time: a date, or a count since 1970."""
-    number = dates.number(text)
-    return bool(dates.epoch_unit(number[0]) if number else len(text) < 80 and dates.moments(text))
+    if number := dates.number(text):
+        return bool(dates.epoch_unit(number[0])) or dates.is_compact(text)
+    return len(text) < 80 and bool(dates.moments(text))
 
 
 @dataclass(frozen=True)
@@ -147,6 +150,8 @@ def find_roles(source: Source, options: ReadOptions, ledger: Ledger) -> Roles:
         user, item, times, rating = _by_position(source, user, item, times, rating, free)
     if options.min_rating is not None and rating is None:
         raise _refusal(source, "has no column that looks like a rating, which --min-rating needs.", "rating")
+    if times and options.time_format is None:
+        _refuse_year_last(source, times[0])
     assert user is not None and item is not None
     if user == item:
         raise InputError(f"the column {source.names[user]!r} cannot be both the user and the item")
@@ -211,6 +216,8 @@ def _user(source: Source, free: list[int], ledger: Ledger) -> int | None:
     user = usual_column(source, USUAL_NAMES["user"], free, "user")
     if user is None or not source.sample[user]:
         return user
+    if simplified(source.names[user]) in USUAL_NAMES["user"][-1]:
+        ledger.note(f"no user column, so each {source.names[user]} is a history (--user-col changes that)")
     absent = [sum(value in MISSING for value in values) / max(len(values), 1) for values in source.sample]
     sessions = [index for index in free if simplified(source.names[index]) in _SESSIONS]
     if absent[user] > 1 / 3 and len(sessions) == 1 and absent[sessions[0]] < absent[user] / 2:
@@ -243,22 +250,64 @@ def _times(source: Source, free: list[int], ledger: Ledger) -> tuple[int, ...]:
         main = _only(source, found, "time") if found else None
     if main is None:
         return _times_without_dates(source, clocks, others, ledger)
-    if any(
-        re.search(r"\d:\d\d", value) and "00:00:00" not in value for value in _present(source.sample[main])
-    ):
-        return (main,)
-    if not _mostly(source.sample[main], is_moment):  # such as time = 930, beside date
-        day = usual_column(source, USUAL_NAMES["time"][3:4], [i for i in others if i != main], "time")
-        if day is not None and _mostly(source.sample[day], is_moment):
-            problem = (
-                f"is ambiguous: {source.names[day]!r} and {source.names[main]!r} could each be the time."
-            )
-            raise _refusal(
-                source, problem, "time", f", or both with --time-col {source.names[day]},{source.names[main]}"
-            )
-    finer = clocks or [index for index in others if names[index] in _WITHIN_DAY]
-    is_day = not _mostly(source.sample[main], dates.number) or names[main] in USUAL_NAMES["time"][3]
-    return (main, finer[0]) if is_day and len(finer) == 1 else (main,)
+    values, others = source.sample[main], [index for index in others if index != main]
+    rivals = [
+        index
+        for index in others
+        if (names[index] in _DAYS or _is_time(names[index], source.sample[index]))
+        and _mostly(source.sample[index], is_moment)
+    ]
+    if not _mostly(values, is_moment):
+        _refuse_part_of_a_time(source, main, rivals)
+    times: tuple[int, ...] = (main,)
+    has_clock = any(re.search(r"\d:\d\d", value) and "00:00:00" not in value for value in _present(values))
+    if not has_clock and (not _mostly(values, dates.number) or names[main] in _DAYS):
+        finer = (
+            clocks
+            or [index for index in rivals if _same_days(values, source.sample[index])]
+            or [index for index in others if names[index] in _WITHIN_DAY]
+            or [index for index in others if names[index] in ("hour", "hourofday")]
+        )
+        times += tuple(finer) if len(finer) == 1 else ()
+        rivals += [index for index in others if names[index].endswith("time") and index not in rivals]
+    if unused := ", ".join(source.names[index] for index in rivals if index not in times):
+        ledger.note(f"{source.names[main]} is taken as the time, not {unused} (--time-col changes that)")
+    return times
+
+
+def _same_days(days: list[str], moments: list[str]) -> bool:
+    """Whether the second column is the first with a time of day, and is never missing."""
+
+    def agree(day: str, moment: str) -> bool:
+        starts, times = dates.moments(day).values(), dates.moments(moment).values()
+        return any(0 <= time - start < 86400 * dates.NANOS for start in starts for time in times)
+
+    return all(map(agree, days[:200], moments)) and not MISSING.intersection(moments)
+
+
+def _refuse_part_of_a_time(source: Source, main: int, rivals: list[int]) -> None:
+    """Small numbers under a name such as `time` or `day` may be a duration, a clock or a day of the month."""
+    name, names = source.names[main], [simplified(name) for name in source.names]
+    rivals = [i for i in rivals if names[i] in _DAYS or names[main] not in USUAL_NAMES["time"][0]]
+    if rivals:
+        other = source.names[rivals[0]]
+        problem = f"is ambiguous: {other!r} and {name!r} could each be the time."
+        raise _refusal(source, problem, "time", f", or both with --time-col {other},{name}")
+    if names[main] == "day" and {"month", "week"} & set(names):
+        problem = f"has its dates in pieces, and {name!r} alone does not order them. Join them in one column."
+        raise _refusal(source, problem, "time", ", or take the order of rows with --time-col none")
+
+
+def _refuse_year_last(source: Source, column: int) -> None:
+    """31012024 is a date, but does not sort as one."""
+    values = _present(source.sample[column])
+    year_last = all(re.fullmatch(r"[0-3]?\d[0-3]\d(19|20)\d\d", value) for value in values)
+    named = re.search("dat|day|^dt$", simplified(source.names[column]))
+    if values and named and year_last and not all(map(dates.moments, values)):
+        raise InputError(
+            f"{source.name}: {values[0]!r} in the column {source.names[column]!r} looks like a date with its "
+            "year last.\n  say how to read it, with --time-format %d%m%Y or --time-format %m%d%Y"
+        )
 
 
 def _times_without_dates(

@@ -1,4 +1,4 @@
-"""Parses text in columns, and one user a line, once the layout is known."""
+"""Parses text in columns, once the layout is known."""
 
 import csv
 import re
@@ -6,18 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from .files import Text
-from .source import Chunk, Ledger, Source
+from .source import Chunk, Ledger
 
 _UNIT = "\x1f"  # stands in for a delimiter of several characters, which neither parser takes
 DECORATION = re.compile(r"\s*(```.*|sep=.|#.*)?\s*$")
-BETWEEN_ITEMS = r"[\s,;\[\]\"]+"
-SEQUENCES = "one user a line"
 
 
 @dataclass(frozen=True)
@@ -76,7 +73,7 @@ class Dialect:
         return [(start, cells) for start, cells in rows if any(cells)]
 
 
-def _body(text: Text, skip: int) -> Iterator[tuple[int, bytes]]:
+def body(text: Text, skip: int) -> Iterator[tuple[int, bytes]]:
     """The blocks after the first `skip` lines."""
     for line, block in text.blocks():
         if line <= skip:
@@ -84,25 +81,6 @@ def _body(text: Text, skip: int) -> Iterator[tuple[int, bytes]]:
             line, block = line + len(pieces) - 1, pieces[-1]
         if block:
             yield line, block
-
-
-def open_sequences(text: Text, skip: int, ledger: Ledger) -> Source:
-    def chunks(columns: list[int]) -> Iterator[Chunk]:
-        place = f"{text.part.name}, line"
-        for line, block in _body(text, skip):
-            lines = pc.utf8_trim(pa.array(block.decode().split("\n")[:-1]), ' \t,;[]"')
-            plain = not re.search(rb'[,;\["]', block)
-            words = pc.utf8_split_whitespace(lines) if plain else pc.split_pattern_regex(lines, BETWEEN_ITEMS)
-            users = pc.utf8_rtrim(pc.list_element(words, 0), ":")
-            items = pc.list_slice(words, 1)
-            owners = pc.list_parent_indices(items).to_numpy()
-            for row in np.flatnonzero(np.bincount(owners, minlength=len(lines)) == 0).tolist():
-                if not DECORATION.match(users[row].as_py()):
-                    ledger.drop("no item", 1, f"{place} {line + row}")
-            both = [users.take(owners), items.flatten()]
-            yield Chunk([both[index] for index in columns], place, owners + line)
-
-    return Source(text.part.name, SEQUENCES, ["user", "item"], [[], []], chunks)
 
 
 @dataclass(frozen=True)
@@ -122,7 +100,7 @@ class Rows:
         """Arrow parses blocks in which each line is a good row. Python's csv does the rest."""
         held: list[str] = []  # lines of a quoted cell that runs on into the next block
         line = 0
-        for first, block in _body(self.text, self.skip):
+        for first, block in body(self.text, self.skip):
             block = self.dialect.prepare(block)
             if not held and (chunk := self._quickly(block, first, columns)):
                 yield chunk

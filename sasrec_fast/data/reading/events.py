@@ -93,6 +93,7 @@ class Events:
         ]
         self.moments = [_Moments(storage) for _ in roles.times]
         self.count = 0
+        self.missing_words: set[str] = set()
 
     def add(self, chunk: Chunk) -> None:
         ids = [as_text(column, name) for column, name in zip(chunk.columns[:2], self.names, strict=False)]
@@ -121,8 +122,16 @@ class Events:
         if rows.any():
             self.ledger.drop(reason, int(rows.sum()), chunk.where(int(rows.argmax())))
 
+    def _lacking(self, ids: pa.Array) -> np.ndarray:
+        empty = pc.binary_length(ids).to_numpy() == 0
+        if self.options.literal_ids:
+            return empty
+        lacking = is_missing(ids)
+        self.missing_words.update(pc.unique(ids.filter(lacking & ~empty)).to_pylist())
+        return lacking
+
     def _with_ids(self, chunk: Chunk, ids: list[pa.Array]) -> np.ndarray:
-        no_user, no_item = map(is_missing, ids)
+        no_user, no_item = map(self._lacking, ids)
         blank = no_user & no_item
         for column in chunk.columns if blank.any() else ():
             is_text = pa.types.is_string(column.type)
@@ -155,6 +164,8 @@ class Events:
 
     def log(self, report: Report) -> Log:
         ledger = self.ledger
+        if words := ", ".join(map(repr, sorted(self.missing_words))):
+            ledger.note(f"as an id, {words} means that there is none (--literal-ids changes that)")
         if not self.count:
             lines = replace(report, dropped=tuple(ledger.dropped.values())).lines()[1:]
             if "no time" in ledger.dropped:
@@ -180,6 +191,10 @@ class Events:
         tied = _sort_by_time(rows, keys, offsets, self.options.shuffle_ties) if keys else 0
         if not keys and self.options.shuffle_ties is not None:
             ledger.note("there is no time column, so there are no ties to shuffle")
+        if len(users) == self.count > 2:
+            ledger.note(
+                "no user comes twice: check --user-col, or if a row is a history, give --format sequences"
+            )
         report = replace(
             report,
             time_unit=units[0] if units else None,

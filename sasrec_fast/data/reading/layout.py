@@ -8,8 +8,9 @@ from ...errors import InputError
 from .. import dates
 from ..options import ReadOptions
 from .columns import is_moment, roles_named
-from .delimited import BETWEEN_ITEMS, DECORATION, SEQUENCES, Dialect, Rows, open_sequences
+from .delimited import DECORATION, Dialect, Rows
 from .files import Text
+from .sequences import BETWEEN_ITEMS, SEQUENCES, open_sequences
 from .source import SAMPLE_ROWS, Ledger, Source
 from .values import MISSING
 
@@ -43,7 +44,8 @@ def open_delimited(
     could_be_sequences = options.format == "auto" and header is None
     if options.format == "sequences" or (could_be_sequences and _one_user_a_line(lines, like)):
         titled = options.header or (header is not None and roles_named(cells, options) > 1)
-        return open_sequences(text, start + bool(titled), ledger)
+        given = options.delimiter and dialect.delimiter
+        return open_sequences(text, lines, start + bool(titled), given, ledger)
 
     body = rows if header is None else rows[header + 1 :]
     names = _unwritten_names(rows, like) if header is None else list(cells)

@@ -1,8 +1,10 @@
 """Sources with typed columns: Parquet, JSON, and pandas, Polars and Arrow tables."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping
-from datetime import date
+from contextlib import suppress
+from datetime import date, datetime
 from typing import Any
 
 import numpy as np
@@ -22,13 +24,15 @@ def open_table(table: Any) -> Source:
     has_header = True
     if hasattr(table, "collect_schema") and hasattr(table, "collect"):  # a Polars LazyFrame
         table = table.collect()
-    if hasattr(table, "iloc") and hasattr(
-        table, "columns"
-    ):  # pandas, one of whose other columns may not convert
-        if any(name is not None and name not in table.columns for name in table.index.names):
-            table = table.reset_index()
-        has_header = list(table.columns) != list(range(table.shape[1]))
-        columns = [(str(name), table.iloc[:, index]) for index, name in enumerate(table.columns)]
+    # Data frames are converted column by column, since one that is not wanted may have no Arrow type.
+    if hasattr(table, "iloc") and hasattr(table, "columns"):  # pandas
+        levels = [table.index.get_level_values(level) for level in range(table.index.nlevels)]
+        named = [(str(level.name), level) for level in levels if level.name not in (None, *table.columns)]
+        has_header = bool(named) or list(table.columns) != list(range(table.shape[1]))
+        columns = named + [(str(name), table.iloc[:, index]) for index, name in enumerate(table.columns)]
+        columns += [("index", level) for level in levels if level.name is None and level.dtype.kind == "M"]
+    elif hasattr(table, "get_columns"):  # Polars
+        columns = [(series.name, _from_polars(series)) for series in table.get_columns()]
     elif isinstance(table, Mapping):
         columns = [(str(name), values) for name, values in table.items()]
     elif hasattr(table, "__arrow_c_stream__") or hasattr(table, "to_arrow"):
@@ -65,6 +69,13 @@ def open_table(table: Any) -> Source:
     return Source("the table", f"{len(whole):,} rows", whole.column_names, _sample(whole), chunks, has_header)
 
 
+def _from_polars(series: Any) -> Any:
+    try:
+        return series.to_arrow()
+    except pa.ArrowException:
+        return series.to_list()
+
+
 def _is_rectangle(rows: Any) -> bool:
     return all(isinstance(row, list | tuple | np.ndarray) for row in rows) and len(set(map(len, rows))) == 1
 
@@ -74,10 +85,14 @@ def _array(values: Any) -> pa.Array | pa.ChunkedArray:
         return values
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise InputError(f"a column must hold many values, not be {values!r}")
-    try:
-        return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError, TypeError):  # of several types, or integers past 64 bits
-        return pa.array([None if value is None else id_text(value) for value in values], pa.string())
+    with suppress(pa.ArrowException, OverflowError, TypeError):  # of several types, or integers past 64 bits
+        array = pa.array(values, from_pandas=True)
+        # After one plain date, Arrow cuts the time of day off the rest.
+        if not (pa.types.is_date(array.type) and any(isinstance(value, datetime) for value in values)):
+            return array
+    absent = (value is None or (isinstance(value, float) and math.isnan(value)) for value in values)
+    texts = [None if gap else id_text(value) for value, gap in zip(values, absent, strict=True)]
+    return pa.array(texts, pa.string())
 
 
 def _flat(table: pa.Table) -> pa.Table:
@@ -119,7 +134,7 @@ def _numbered(tables: Iterable[pa.Table], place: str) -> Iterator[Chunk]:
 
 
 def _chunk(columns: list[pa.Array], place: str, numbers: np.ndarray) -> Chunk:
-    """A row that holds a list of items becomes one row for each."""
+    """A row that holds a list of items becomes one row for each. An empty list gives a row with no item."""
     if len(columns) < 2 or not _is_list(columns[1].type):
         return Chunk(columns, place, numbers)
     lengths = {
@@ -128,8 +143,10 @@ def _chunk(columns: list[pa.Array], place: str, numbers: np.ndarray) -> Chunk:
     for other in lengths.values():
         if (uneven := other != lengths[1]).any():
             raise InputError(f"{place} {numbers[uneven.argmax()]}: its lists differ in length")
-    owners = np.repeat(np.arange(len(numbers)), lengths[1])
-    spread = [column.flatten() if i in lengths else column.take(owners) for i, column in enumerate(columns)]
+    owners = np.repeat(np.arange(len(numbers)), np.maximum(lengths[1], 1))
+    filled = lengths[1][owners] > 0
+    places = pa.array(np.cumsum(filled) - 1, mask=~filled)
+    spread = [c.flatten().take(places) if i in lengths else c.take(owners) for i, c in enumerate(columns)]
     return Chunk(spread, place, numbers[owners])
 
 

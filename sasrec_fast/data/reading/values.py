@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import InputError
+from ..ids import PADDING
 
 MISSING = frozenset(
     (
@@ -25,7 +26,6 @@ MISSING = frozenset(
         "undefined",
     )
 )
-_PADDING = " \t\n\r\0\xa0\u3000\u200b"
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 
 
@@ -50,7 +50,7 @@ def as_text(column: pa.Array, name: str) -> pa.Array:
         column = pa.array([value and value.hex() for value in column.to_pylist()], pa.string())
     except pa.ArrowNotImplementedError as error:
         raise InputError(f"the column {name!r} holds {column.type}, not single values") from error
-    column = pc.utf8_trim(column, _PADDING)
+    column = pc.utf8_trim(column, PADDING)
     return column.fill_null("") if column.null_count else column
 
 
