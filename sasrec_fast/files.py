@@ -17,7 +17,7 @@ from .errors import InputError
 @contextmanager
 def replacing_file(path: str | Path) -> Iterator[Path]:
     """Gives a path to write to, which takes the place of `path` if the block ends well."""
-    path = Path(path)
+    path = Path(os.path.expanduser(path))
     if path.is_dir():
         raise InputError(f"{path} is a folder: name a file")
     if path.exists() and not path.is_file():  # a pipe or a device

@@ -48,3 +48,11 @@ def test_a_link_stays_a_link(tmp_path):
     with files.replacing_file(tmp_path / "link") as draft:
         draft.write_text("new")
     assert (tmp_path / "link").is_symlink() and (tmp_path / "real").read_text() == "new"
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    with files.replacing_file("~/a") as draft:
+        draft.write_text("new")
+    assert listing(tmp_path) == {"home/a": "new"}

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -41,8 +42,10 @@ def command(
     """Recommend what follows a history of ITEMs, oldest first. With none, list popular items."""
     if data is not None and (history or explain):
         raise click.UsageError("--data recommends for whole logs, so it takes no ITEMs and no --explain")
-    if data and out and os.path.exists(data) and os.path.exists(out) and os.path.samefile(data, out):
-        raise InputError(f"{out} is the log itself, which the lists would replace. Choose another --out")
+    if data is None and data_flags != DataFlags():
+        raise click.UsageError("the flags for reading a log need --data")
+    if out is not None:
+        _spare_inputs(out, data, flags)
     recommender = load_model(model, flags["backend"], flags["device"], flags["titles"])
     choice = {
         "k": flags["k"],
@@ -70,6 +73,22 @@ def command(
             for row in attended
         ]
         print_table(["steps back", "item", "weight", "title" * bool(recommender.titles)], rows, right=(0, 2))
+
+
+def _spare_inputs(out: str, data: str | None, flags: dict[str, Any]) -> None:
+    inputs = {
+        "the log itself": data,
+        "the file of titles": flags["titles"],
+        "the allow list": flags["allow_file"],
+        "the deny list": flags["deny_file"],
+    }
+    target = Path(os.path.expanduser(out)).resolve()
+    for what, name in inputs.items():
+        source = Path(os.path.expanduser(name)).resolve() if name else None
+        if source == target and target.is_file():
+            raise InputError(f"{out} is {what}, which the lists would replace. Choose another --out")
+        if source in target.parents:
+            raise InputError(f"{out} is inside {name}, and would be read as part of it. Choose another --out")
 
 
 def _attended(recommender: "Recommender", history: list[str]) -> list[dict[str, Any]]:

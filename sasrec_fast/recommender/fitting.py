@@ -20,6 +20,7 @@ from ..training.distributed import processes_sharing
 from ..training.events import Callback
 from ..training.models import make_learner, settings_from
 from ..training.outcome import DivergedError, Outcome
+from .leaks import warn_of_leak
 from .storage import Model, is_model, load_model, save_model
 from .workspace import Workspace
 
@@ -132,9 +133,8 @@ class Fitting:
     def _model(self, learner: Learner, split: Split, outcome: Outcome) -> Model:
         log, old = split.log, self.old
         counts = split.train.item_counts(learner.items)
-        if (
-            old is not None
-        ):  # right if the log holds the old events too, and near enough if it has only new ones
+        # Right if the log holds the old events too, and near enough if it has only new ones.
+        if old is not None:
             np.maximum(counts[: len(old.counts)], old.counts, out=counts[: len(old.counts)])
         titles = (old.titles if old else {}) | self.titles
         known = (log.items.rows(titles) > 0).tolist()
@@ -188,16 +188,10 @@ class Fitting:
             # Adam moves as far in a step on few events as on many, and would forget what they leave out.
             share = min(1.0, max(1, self.split.train.events) / max(1, int(self.old.counts.sum())))
             values["lr_factor"] = _CONTINUED_LR_FACTOR * math.sqrt(share)
-        data = self.old.report.get("data", {})
-        if (
-            data
-            and data["training_events"] == data["events"]
-            and values["eval_every"]
-            and len(self.split.test)
-        ):
-            warnings.warn(
-                "the old model was trained with nothing held out: figures may be too high", stacklevel=4
-            )
+        elif "lr_factor" not in self.overrides:
+            values["lr_factor"] = 1.0  # a rate that is asked for is not cut by an earlier continuation
+        if values["eval_every"]:
+            warn_of_leak(self.old.report, self.split, "the old model")
         return settings_from(values)
 
     def _resumed_settings(self, stored: dict[str, Any]) -> Settings:

@@ -24,6 +24,7 @@ from ..training.events import Callback
 from ..training.presets import PRESET_NAMES, check_overrides
 from ..training.sasrec import SASRecLearner
 from .fitting import Fitting
+from .leaks import warn_of_leak
 from .recommendations import Attention, Recommendation, Recommendations, UserLists
 from .search import Search
 from .storage import Model, check_destination, load_model, save_model
@@ -97,8 +98,10 @@ class Recommender:
         if start_from is not None:
             old = start_from._model if isinstance(start_from, Recommender) else load_model(start_from)
         titles = {} if items is None else _titles(items)
+        split = _split(data, options, old.items if old else None, grow=True)
+        _check_titles(titles, split.log.items)
         fitting = Fitting(
-            split=_split(data, options, old.items if old else None, grow=True),
+            split=split,
             preset=self._preset,
             overrides=self._overrides,
             old=old,
@@ -133,12 +136,7 @@ class Recommender:
         check_choice("held-out set", on, ("test", "validation"))
         split = _split(data, options, self.items, grow=False)
         self._check_overlap(split.log)
-        trained = self.report.get("data", {})
-        if trained.get("log") == split.log.fingerprint and trained["training_events"] > split.train.events:
-            warnings.warn(
-                "the model was trained on events that are held out here: figures will be too high",
-                stacklevel=2,
-            )
+        warn_of_leak(self.report, split)
         held_out = split.test if on == "test" else split.validation
         return evaluate(
             self.learner,
@@ -164,7 +162,7 @@ class Recommender:
         model, search = self._model, self._search
         rows, unknown = self._rows(history, "history", warn)
         k = self._k(k)
-        denied = [] if deny is None else self._rows(deny, "deny list", warn=False)[0]
+        denied = [] if deny is None else self._denied(deny, warn)
         allowed = self._allowed(allow, None, warn)
         if rows:
             hide = model.learner.settings.exclude_seen if exclude_seen is None else exclude_seen
@@ -228,7 +226,9 @@ class Recommender:
 
     def add_titles(self, items: Any) -> None:
         """From a file, a table or a dict. They are shown beside ids, and saved with the model."""
-        self._model.titles |= _titles(items)
+        titles = _titles(items)
+        _check_titles(titles, self.items)
+        self._model.titles |= titles
 
     @property
     def items(self) -> Ids:
@@ -294,10 +294,18 @@ class Recommender:
             )
         return [row for row in rows if row], unknown
 
+    def _denied(self, deny: Items, warn: bool) -> list[int]:
+        """Some unknown items are usual here. If all are, the list was probably misread."""
+        rows, unknown = self._rows(deny, "deny list", warn=False)
+        if warn and unknown and not rows:
+            message = f"nothing is denied: the model knows no item of the deny list, such as {unknown[0]!r}"
+            warnings.warn(message, UnknownItemsWarning, stacklevel=3)
+        return rows
+
     def _allowed(self, allow: Items | None, deny: Items | None, warn: bool = True) -> Tensor | None:
         mask = None if allow is None else self._search.mask(self._rows(allow, "allow list", warn)[0], True)
         if deny is not None:
-            rest = self._search.mask(self._rows(deny, "deny list", warn=False)[0], False)
+            rest = self._search.mask(self._denied(deny, warn), False)
             mask = rest if mask is None else mask & rest
         return mask
 
@@ -356,6 +364,15 @@ def _titles(items: Any) -> dict[str, str]:
     if isinstance(items, Mapping):
         return {id_text(item): str(title) for item, title in items.items()}
     return read_items(items).titles
+
+
+def _check_titles(titles: Mapping[str, str], catalogue: Ids) -> None:
+    if titles and not catalogue.rows(titles).any():
+        warnings.warn(
+            f"no title belongs to an item of the model: their ids look like {next(iter(titles))!r}, and the "
+            f"model's like {catalogue.texts([1])[0]!r}. Call the column of ids item_id",
+            stacklevel=3,
+        )
 
 
 def _positive(name: str, value: int) -> int:

@@ -163,12 +163,15 @@ def test_titles_stay_text(model, tmp_path):
         ("recommend MODEL tent -k 0", 2, "-k"),
         ("recommend MODEL tent --data LOG", 2, "takes no ITEMs"),
         ("recommend MODEL --data LOG --out LOG", 1, "the log itself"),
+        ("recommend MODEL tent --items LOG --out LOG", 1, "the file of titles"),
+        ("recommend MODEL --data NEW --out INSIDE", 1, "would be read as part of it"),
+        ("recommend MODEL tent --min-rating 4", 2, "need --data"),
         ("recommend MODEL --data LOG --out MODEL", 1, "is a folder"),
         ("similar MODEL yurt", 1, "does not know"),
     ],
 )
 def test_bad_input_gets_a_message_and_leaves_nothing(model, log, tmp_path, line, status, message):
-    places = {"LOG": log, "MODEL": model, "NEW": tmp_path / "new"}
+    places = {"LOG": log, "MODEL": model, "NEW": tmp_path / "new", "INSIDE": tmp_path / "new/a.csv"}
     assert message in call(*(places.get(word, word) for word in line.split()), status=status).stderr
     assert not list(tmp_path.iterdir())
 

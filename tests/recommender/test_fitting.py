@@ -1,5 +1,6 @@
 import json
 import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -126,3 +127,25 @@ def test_old_items_keep_their_rows_and_the_network_its_shape(model, new_events, 
         Recommender(dim=32).fit(log, start_from=model)
     imported = Recommender.from_network(model.network, model.items)
     assert Recommender(epochs=1).fit(log, start_from=imported).settings.max_len == model.settings.max_len
+
+
+def test_a_rate_that_is_asked_for_is_not_cut_by_an_earlier_continuation(quick):
+    first = Recommender(**quick | {"epochs": 1}).fit(LOG)
+    second = Recommender().fit(LOG, start_from=first)
+    third = Recommender(lr=0.001).fit(LOG, start_from=second)
+    assert (second.settings.lr_factor, third.settings.lr_factor) == (0.25, 1)
+
+
+def test_a_change_of_split_warns_of_the_leak(quick):
+    # Most users have left before the cut, though it trains on fewer events than leave one out does.
+    log = [{"user": n // 20, "item": n % 23, "time": n} for n in range(400)]
+    by_time = Recommender(**quick | {"epochs": 1}).fit(log, test_from=0.63)
+    with warnings.catch_warnings(action="error"):
+        by_time.evaluate(log, test_from=0.63, targets="first")
+        by_time.evaluate(log, test_from=0.83)
+    with pytest.warns(UserWarning, match="trained on events that are held out"):
+        by_time.evaluate(log)
+    with pytest.warns(UserWarning, match="trained on events that are held out"):
+        Recommender().fit(log, start_from=by_time)
+    with pytest.warns(UserWarning, match="if its log and this one share events"):
+        by_time.evaluate(log, min_item_events=18)

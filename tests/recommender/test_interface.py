@@ -139,3 +139,10 @@ def test_threads_and_pickles_give_the_same_lists(model, histories):
 def test_bad_calls_name_their_cause(model, table, call, message):
     with pytest.raises(InputError, match=message):
         call(model, table({"u": list("abcde")}))
+
+
+def test_lists_and_titles_that_match_nothing_are_pointed_out(model):
+    with pytest.warns(UnknownItemsWarning, match="nothing is denied.*'tent,desk'"):
+        model.recommend(HISTORY, deny=["tent,desk"])
+    with pytest.warns(UserWarning, match="no title belongs to an item"):
+        Recommender.from_network(model.network, model.items).add_titles({"17": "Tent"})
