@@ -59,10 +59,20 @@ class WithGradients(torch.autograd.Function):
         return value.clone()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx, scale: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[no-untyped-def]
+        if not torch.compiler.is_compiling():
+            refuse_second_derivative()
         wanted = zip(ctx.saved_tensors, ctx.needs_input_grad[2:], strict=True)
         return None, None, *(gradient * scale if needed else None for gradient, needed in wanted)
+
+
+def refuse_second_derivative() -> None:
+    """For a backward function, in which gradients are on only if they are to be differentiated again."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            'fused kernels and tiled losses have no second derivative: use backend="torch", and a loss of '
+            "your own on the model's states"
+        )
 
 
 def contains(sets: Ragged, rows: Tensor, items: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from ..packed import Packed
 from .backend import Backend
 from .counters import Dropout
 from .layers import FfnForm, FfnWeights, Sequences
+from .losses import refuse_second_derivative
 from .weights import Affine, Weights
 
 Options = dict[str, Any]
@@ -97,12 +98,6 @@ class NativeBackend(Backend):
 
 def kernels(package: str) -> ModuleType:
     return importlib.import_module(f"sasrec_fast.kernels.{package}")
-
-
-def refuse_second_derivative() -> None:
-    """For a backward function, in which gradients are on only if they are to be differentiated again."""
-    if torch.is_grad_enabled():
-        raise RuntimeError('fused kernels have no second derivative: use backend="torch"')
 
 
 def _pair(layer: Affine | None) -> Tensors:
