@@ -1,7 +1,9 @@
 """Which back end runs where."""
 
+import contextlib
 import functools
 import importlib
+import os
 import warnings
 
 import torch
@@ -51,6 +53,17 @@ def _choice(name: str, device: torch.device, dtype: torch.dtype) -> str:
         raise BackendError(f"the {name} back end cannot run: {refusal}")
     warnings.warn(f"using the slower torch back end, as {refusal}", FallbackWarning, stacklevel=2)
     return "torch"
+
+
+def _load_cpu_kernels() -> None:
+    with contextlib.suppress(ImportError, ValueError):
+        importlib.import_module("sasrec_fast.kernels.cpu.loader").native()
+
+
+# The kernels only notice a fork that comes after their loading. A child that loaded them itself would wait
+# for ever for the parent's threads.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_load_cpu_kernels)
 
 
 def _constant_choice(name: str, device: torch.device, dtype: torch.dtype) -> str:

@@ -19,8 +19,8 @@ from .checks import check_offsets
 from .cpu_arguments import threads
 from .cpu_step import CpuAdam, CpuStepper
 from .layers import Sequences
-from .losses import WithGradients
-from .native import NativeBackend, Tensors, refuse_second_derivative
+from .losses import WithGradients, refuse_second_derivative
+from .native import NativeBackend, Tensors
 from .step import Stepper, StepSettings
 from .weights import Weights
 
@@ -185,23 +185,24 @@ class _States(torch.autograd.Function):
     def forward(
         ctx: Any, weights: Weights, config: SASRecConfig, packed: Packed, key: Any, *learned: Tensor
     ) -> Any:
-        ctx.network = arguments.kept_network(weights, config)
-        ctx.batch = (
-            arguments.packed_arrays(packed),
-            arguments.dropout_rates(config, key is not None),
-            arguments.key_value(key),
-        )
+        ctx.call = weights, config, packed
+        ctx.dropout = arguments.dropout_rates(config, key is not None), arguments.key_value(key)
         ctx.save_for_backward(packed.items, *learned)  # so that torch notices if they change before backward
         states = empty(packed.items.shape[0], config.dim)
-        ctx.network.states(*ctx.batch, states.numpy(), threads())
+        network = arguments.kept_network(weights, config)
+        network.states(arguments.packed_arrays(packed), *ctx.dropout, states.numpy(), threads())
         return states.to(weights.items.dtype)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
         refuse_second_derivative()
         items, table, *dense = ctx.saved_tensors
-        buffers = GradientBuffers(ctx.network.dense_size, min(items.shape[0], table.shape[0]), table.shape[1])
-        rows = ctx.network.states_backward(*ctx.batch, floats(upstream), buffers.arrays, threads())
+        weights, config, packed = ctx.call  # not forward's views of them: their memory may have moved
+        network = arguments.kept_network(weights, config)
+        buffers = GradientBuffers(network.dense_size, min(items.shape[0], table.shape[0]), table.shape[1])
+        rows = network.states_backward(
+            arguments.packed_arrays(packed), *ctx.dropout, floats(upstream), buffers.arrays, threads()
+        )
         return None, None, None, None, buffers.whole_table(rows, table.shape[0]), *buffers.split(dense)
 
 
@@ -210,19 +211,23 @@ class CpuSearcher(Searcher):
 
     def __init__(self, backend: Backend, weights: Weights, config: SASRecConfig, table: Tensor) -> None:
         super().__init__(backend, weights, config, table)
-        self._network, self._table = arguments.network(weights, config), [floats(table)]
+        self._borrowed = arguments.Borrower(
+            [*arguments.in_order(weights), table],
+            lambda: (arguments.network(weights, config), [floats(table)]),
+        )
 
     def __call__(
         self, history: list[int], k: int, exclude: list[int], allowed: Tensor | None = None
     ) -> tuple[list[float], list[int]]:
         config, k = self.config, min(k, self.config.items)
+        network, table = self._borrowed()
         recent = history[-config.max_len :]
         user = np.empty(config.dim, np.float32)
-        self._network.last_states(arguments.Packer(config, len(recent), 1)(_one_row(recent))[0], user, 1)
+        network.last_states(arguments.Packer(config, len(recent), 1)(_one_row(recent))[0], user, 1)
         if config.scores == "cosine":
             user /= max(float(np.linalg.norm(user)), 1e-12)
         scores, items = np.empty(k, np.float32), np.empty(k, np.int32)
-        native().top_k(user, self._table, config.dim, _one_row(exclude), k, flags(allowed), scores, items, 1)
+        native().top_k(user, table, config.dim, _one_row(exclude), k, flags(allowed), scores, items, 1)
         found = np.count_nonzero(items)
         return scores[:found].tolist(), items[:found].tolist()
 

@@ -1,5 +1,6 @@
 """The package's own types, as the C++ kernels take them."""
 
+from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
 
@@ -19,10 +20,29 @@ _LOSS_KINDS = {"bce": "bce", "gbce": "bce", "bpr": "bpr", "sampled-softmax": "so
 _KEPT = WeakIdKeyDictionary()
 
 
+class Borrower:
+    """Keeps what `make` builds on these tensors' memory, and builds it again once any of them has moved.
+
+    `share_memory_`, and so sending a tensor to another process, frees the memory under its numpy views.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor | None], make: Callable[[], Any]) -> None:
+        self._tensors, self._make = [tensor for tensor in tensors if tensor is not None], make
+        self._kept = self._addresses(), make()
+
+    def __call__(self) -> Any:
+        if (addresses := self._addresses()) != self._kept[0]:
+            self._kept = addresses, self._make()
+        return self._kept[1]
+
+    def _addresses(self) -> list[int]:
+        return [*map(Tensor.data_ptr, self._tensors)]
+
+
 def network(weights: Weights, config: SASRecConfig) -> Any:
     """It reads contiguous float32 parameters where they lie, so it sees every change to them."""
     return native().Network(
-        [floats(tensor) for tensor in _in_order(weights)],
+        [floats(tensor) for tensor in in_order(weights)],
         dim=config.dim,
         heads=config.heads,
         blocks=len(weights.blocks),
@@ -39,7 +59,7 @@ def network(weights: Weights, config: SASRecConfig) -> Any:
 
 def kept_network(weights: Weights, config: SASRecConfig) -> Any:
     """`network`, made again only when a parameter has moved: making one takes longer than a short history."""
-    tensors = [tensor for tensor in _in_order(weights) if tensor is not None]
+    tensors = [tensor for tensor in in_order(weights) if tensor is not None]
     if not all([tensor.dtype is torch.float32 and tensor.is_contiguous() for tensor in tensors]):
         return network(weights, config)  # of copies, which would go stale
     key = (native(), [*map(Tensor.data_ptr, tensors)], [*map(Tensor.numel, tensors)])
@@ -49,7 +69,7 @@ def kept_network(weights: Weights, config: SASRecConfig) -> Any:
     return kept[1]
 
 
-def _in_order(weights: Weights) -> list[Tensor | None]:
+def in_order(weights: Weights) -> list[Tensor | None]:
     tensors = [weights.items, weights.positions]
     for layer in (weights.embedding_norm, *chain.from_iterable(weights.blocks), weights.final_norm):
         tensors += layer or (None, None)

@@ -19,21 +19,25 @@ from .weights import Weights
 class CpuAdam(Adam):
     def __init__(self, weights: Weights, config: SASRecConfig, settings: AdamSettings) -> None:
         super().__init__(weights, config, settings)
-        # numpy() itself, which never copies: the kernel must write to the parameters, or refuse them.
-        self.kernel = native().Adam(
-            [tensor.numpy() for tensor in self.dense],
-            [tensor.numpy() for tensor in self.tables],
-            self.dense_moments.numpy(),
-            self.table_moments.numpy(),
-            [tensor.ndim > 1 for tensor in self.dense],
-            config.dim,
-            (settings.beta1, settings.beta2, settings.eps, settings.weight_decay, settings.clip),
-            settings.lazy,
-        )
+        dense, tables, moments = self.dense, self.tables, (self.dense_moments, self.table_moments)
+
+        def kernel() -> Any:  # holds no `self`: a cycle would keep the moments until the collector runs
+            # numpy() itself, which never copies: the kernel must write to the parameters, or refuse them.
+            return native().Adam(
+                [tensor.numpy() for tensor in dense],
+                [tensor.numpy() for tensor in tables],
+                *(tensor.numpy() for tensor in moments),
+                [tensor.ndim > 1 for tensor in dense],
+                config.dim,
+                (settings.beta1, settings.beta2, settings.eps, settings.weight_decay, settings.clip),
+                settings.lazy,
+            )
+
+        self._kernel = arguments.Borrower([*dense, *tables, *moments], kernel)
 
     def apply(self, gradients: Gradients, rate: float, step: int) -> bool:
         arrays = floats(gradients.dense), ids(gradients.rows), floats(gradients.values)
-        return math.isfinite(gradients.loss) and self.kernel.apply(*arrays, rate, step, threads())
+        return math.isfinite(gradients.loss) and self._kernel().apply(*arrays, rate, step, threads())
 
 
 class CpuStepper(Stepper):
