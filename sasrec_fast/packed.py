@@ -1,6 +1,6 @@
 """Batches of sequences laid end to end, and the ways to and from padded tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,10 +63,14 @@ class Packed(NamedTuple):
     key_bias: Tensor | None = None  # [T], float32
 
     @classmethod
-    def from_histories(cls, histories: Sequence[Sequence[int]], config: SASRecConfig) -> "Packed":
+    def from_histories(cls, histories: Iterable[Iterable[int]], config: SASRecConfig) -> "Packed":
         """Keeps the last `max_len` items of each history."""
-        as_ids([item for history in histories for item in history], config.items, least=1)
-        return pack(Ragged.from_lists(histories), config)
+        try:
+            rows = [list(history) for history in histories]
+        except TypeError as error:
+            raise InputError("histories must be a list of lists of ids, such as [[1, 2], [3]]") from error
+        as_ids([item for row in rows for item in row], config.items, least=1)
+        return pack(Ragged.from_lists(rows), config)
 
     @classmethod
     def from_padded(cls, padded: Any, config: SASRecConfig) -> "Packed":
@@ -74,7 +78,8 @@ class Packed(NamedTuple):
         return pack_padded(as_padded(padded, config), config)[0]
 
     def to(self, device: torch.device | str) -> "Packed":
-        return self._make(part.to(device) if isinstance(part, Tensor) else part for part in self)
+        parts: list[Any] = [part.to(device) if isinstance(part, Tensor) else part for part in self]
+        return Packed(*parts)
 
 
 class Batch(NamedTuple):
@@ -93,14 +98,14 @@ class Batch(NamedTuple):
         inputs = as_padded(inputs, config)
         packed, cells = pack_padded(inputs, config)
 
-        def by_token(ids: Any, what: str) -> Tensor:
+        def by_token(ids: Any, what: str, axes: int) -> Tensor:
             ids = as_ids(ids, config.items).to(inputs.device)
-            if ids.shape[:2] != inputs.shape:
+            if ids.shape[:2] != inputs.shape or ids.ndim > axes:
                 raise InputError(f"{what} have shape {tuple(ids.shape)}, but inputs {tuple(inputs.shape)}")
             return (ids.flatten(0, 1) if ids.ndim > 2 else ids.reshape(-1, 1))[cells].int()
 
-        wanted = by_token(targets, "targets")[:, 0] * (packed.items != 0)
-        drawn = None if negatives is None else by_token(negatives, "negatives")
+        wanted = by_token(targets, "targets", 2)[:, 0] * (packed.items != 0)
+        drawn = None if negatives is None else by_token(negatives, "negatives", 3)
         return cls(packed, wanted, drawn, int(wanted.count_nonzero()))
 
 

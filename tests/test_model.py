@@ -161,8 +161,36 @@ PACKED = BATCH.packed
         (BATCH._replace(seen=Ragged.from_lists([[1], [3, 2], []])), "sorted"),
         (BATCH._replace(seen=Ragged(PACKED.items, torch.tensor([2, 0, 0]), torch.tensor([1, 0, 0]))), "seen"),
         (BATCH._replace(log_q=torch.zeros(9)), "log_q has shape"),
+        (PADDED, "Batch.from_padded"),
     ],
 )
 def test_bad_batches(batch, message):
     with pytest.raises(InputError, match=message):
         SASRec(CONFIG).loss(batch)
+
+
+@BACKENDS
+def test_log_q_may_give_padding_no_chance(backend):
+    model, objective = SASRec(CONFIG, backend=backend).eval(), Objective("sampled-softmax")
+    batch = Batch.from_padded(PADDED, PADDED + 1, PADDED.flip(1), CONFIG)
+    log_q = (torch.arange(10) / 45).log()
+    found = model.loss(batch._replace(log_q=log_q), objective)
+    assert found > 0 and found == model.loss(batch._replace(log_q=log_q.clamp(min=-9)), objective)
+
+
+def test_a_gradient_penalty_is_refused_rather_than_ignored():
+    model = SASRec(CONFIG, backend="cpu")
+    for value in (model.loss(BATCH), model(PADDED).sum()):
+        with pytest.raises(RuntimeError, match="second derivative"):
+            torch.autograd.grad(value, model.items.weight, create_graph=True)
+
+
+def test_histories_may_come_from_a_generator_but_not_flat():
+    assert Packed.from_histories(iter([iter([1, 2]), [3]]), CONFIG).items.tolist() == [1, 2, 3]
+    with pytest.raises(InputError, match="list of lists"):
+        Packed.from_histories([1, 2], CONFIG)
+
+
+def test_a_position_has_one_target():
+    with pytest.raises(InputError, match="targets have shape"):
+        Batch.from_padded(PADDED, torch.stack([PADDED, PADDED], 2), None, CONFIG)

@@ -3,7 +3,9 @@
 Under torch.compile values cannot be read, so there the kernels' own bounds checks are the only ones.
 """
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..config import Objective, SASRecConfig
@@ -19,7 +21,7 @@ def check_offsets(offsets: Tensor, tokens: int, longest: int | None) -> tuple[Te
     """The offsets as int32, and a bound on the longest sequence."""
     if torch.compiler.is_compiling():
         return offsets.int(), tokens if longest is None else longest
-    offsets = torch.as_tensor(offsets)
+    offsets = offsets if isinstance(offsets, Tensor) else torch.from_numpy(np.array(offsets))
     if offsets.ndim != 1 or not offsets.numel() or offsets.is_floating_point():
         raise InputError("offsets must be integers of shape [sequences + 1]")
     lengths = offsets.long().diff()
@@ -31,7 +33,13 @@ def check_offsets(offsets: Tensor, tokens: int, longest: int | None) -> tuple[Te
     return offsets.int(), found
 
 
+def check_type(what: str, value: object, kind: type = Tensor) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"{what} must be of type {kind.__name__}, not {type(value).__name__}")
+
+
 def check_shape(what: str, tensor: Tensor, *shape: int) -> None:
+    check_type(what, tensor)
     if tuple(tensor.shape) != shape:
         raise InputError(f"{what} has shape {tuple(tensor.shape)}, but must have {shape}")
 
@@ -53,6 +61,8 @@ def check_packed(packed: Packed, config: SASRecConfig, device: torch.device) -> 
 
 
 def check_batch(batch: Batch, config: SASRecConfig, objective: Objective, device: torch.device) -> Batch:
+    check_type("the batch (see Batch.from_padded)", batch, Batch)
+    check_type("the objective", objective, Objective)
     packed = check_packed(batch.packed, config, device)
     tokens, sequences = packed.items.shape[0], packed.offsets.shape[0] - 1
     check_shape("targets", batch.targets, tokens)
@@ -67,7 +77,8 @@ def check_batch(batch: Batch, config: SASRecConfig, objective: Objective, device
         seen = _check_seen(seen, sequences, config.items).to(device)
     if log_q is not None:
         check_shape("log_q", log_q, config.items + 1)
-        log_q = log_q.to(device, torch.float32)
+        # Padding is never drawn, so its entry may well be -inf; the kernels read it for their idle lanes.
+        log_q = F.pad(log_q[1:], (1, 0)).to(device, torch.float32)
     targets = check_ids(batch.targets, config.items).to(device)
     return Batch(packed, targets, negatives, batch.target_count, seen, log_q)
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..config import ACTIVATIONS, WIRINGS
 from ..errors import InputError, check_choice
-from .checks import check_ids, check_offsets, check_shape
+from .checks import check_ids, check_offsets, check_shape, check_type
 from .choice import choose
 from .counters import Dropout, fresh_key
 from .layers import FfnForm, FfnWeights, Sequences
@@ -28,6 +28,7 @@ def causal_attention(
     `key_bias` [T] is a constant added to a key's logits. A bias of log P makes one key stand for P equal
     ones, so keys with a positive bias are exempt from dropout.
     """
+    check_type("q", q)
     if q.ndim != 3 or not q.shape[1] or not q.shape[2]:
         raise InputError(f"q must have shape [tokens, heads, head size], not {tuple(q.shape)}")
     check_shape("k", k, *q.shape)
@@ -63,6 +64,8 @@ def ffn(
     check_choice("activation", activation, ACTIVATIONS)
     if not eps > 0:
         raise InputError(f"eps must be above 0, not {eps}")
+    check_type("x", x)
+    check_type("w1", w1)
     if not x.ndim or not x.shape[-1] or w1.ndim != 2 or not w1.shape[0]:
         raise InputError(f"x must be [..., D] and w1 [hidden, D], not {tuple(x.shape)} and {tuple(w1.shape)}")
     dim, hidden = x.shape[-1], w1.shape[0]
@@ -83,6 +86,8 @@ def ffn(
 
 def sampled_scores(hidden: Tensor, table: Tensor, ids: Tensor, *, backend: str = "auto") -> Tensor:
     """hidden [T, D] . table[ids] as [T, K], for ids [T, K] or [K], without gathering [T, K, D]."""
+    check_type("hidden", hidden)
+    check_type("table", table)
     if hidden.ndim != 2 or table.ndim != 2 or hidden.shape[1] != table.shape[1] or not table.shape[1]:
         raise InputError(
             f"hidden must be [T, D] and table [V, D], not {tuple(hidden.shape)} and {tuple(table.shape)}"
