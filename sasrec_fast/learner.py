@@ -50,7 +50,7 @@ class Learner(ABC):
     @property
     def backend(self) -> Backend:
         """What ranks the catalogue."""
-        return choose(self.settings.backend, torch.empty(0, device=self.device))
+        return choose(self.settings.backend, torch.empty(0, dtype=torch.float32, device=self.device))
 
     @abstractmethod
     def begin(self, train: Histories, team: Team | None = None) -> None:

@@ -22,7 +22,7 @@ def last_states(
     network: Callable[[Ragged], tuple[Tensor, Tensor, Tensor]], histories: Ragged, settings: Settings
 ) -> Tensor:
     """[B, D] from each history's last `max_len` events, or zeros. `network` is as `WindowBaseline.states`."""
-    result = torch.zeros(histories.size, settings.dim, device=histories.values.device)
+    result = torch.zeros(histories.size, settings.dim, dtype=torch.float32, device=histories.values.device)
     filled = histories.lengths.nonzero()[:, 0]
     if filled.shape[0]:
         values, starts, ends = histories.take(filled)

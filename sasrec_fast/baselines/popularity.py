@@ -32,7 +32,7 @@ class PopularityLearner(Baseline):
         return []
 
     def encode(self, histories: Histories, users: np.ndarray) -> Tensor:
-        return torch.ones(len(histories), 1, device=self.device)
+        return torch.ones(len(histories), 1, dtype=torch.float32, device=self.device)
 
     def item_vectors(self) -> Tensor:
         return self.network.get_buffer("counts")

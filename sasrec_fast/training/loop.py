@@ -20,7 +20,7 @@ from .checkpoint import Checkpoint, Progress, State, fingerprint
 from .distributed import check_agreement
 from .events import Callback, Epoch, Event, Started, Steps
 from .interrupts import deferred_interrupt
-from .models import all_finite, own_randomness
+from .models import all_finite, own_randomness, stock_modes
 from .outcome import DivergedError, Outcome
 from .schedule import epoch_rates
 
@@ -43,7 +43,7 @@ def train(
     """
     run = _Run(learner, split, callbacks, team, checkpoint, last_epoch or learner.settings.epochs)
     try:
-        with own_randomness(), deferred_interrupt(checkpoint is not None) as interrupt:
+        with own_randomness(), stock_modes(), deferred_interrupt(checkpoint is not None) as interrupt:
             stopped = run.train(interrupt)
     finally:
         learner.end()

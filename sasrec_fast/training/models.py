@@ -30,7 +30,7 @@ def settings_from(values: Mapping[str, Any]) -> Settings:
 def make_learner(settings: Settings, items: int, users: int) -> Learner:
     """With first weights that follow from `settings.seed`."""
     check_device(settings.device)
-    with own_randomness():
+    with own_randomness(), stock_modes():
         torch.manual_seed(settings.seed)
         return learner_class(settings.model)(settings, items, users)
 
@@ -62,3 +62,15 @@ def own_randomness() -> Iterator[None]:
     """Leaves the caller's CPU generator as it was."""
     with torch.random.fork_rng(devices=[]):
         yield
+
+
+@contextmanager
+def stock_modes() -> Iterator[None]:
+    """float32 and no inference mode, whatever the caller has set: a model follows from its settings alone."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.inference_mode(False):
+            yield
+    finally:
+        torch.set_default_dtype(before)
