@@ -35,6 +35,17 @@ COMPILE = [
 # Python's own flags make signed overflow wrap, which keeps loop counters from being widened.
 COMPILE += ["-fno-wrapv", "-Wno-psabi"]
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1", "-g1", "-DSASREC_SANITIZE"]
+# What the kernels need of a compiler and a system. Microsoft's compiler, for one, has only the first two.
+PROBE = """
+#include <Python.h>
+#include <optional>
+#include <pthread.h>
+#include <sys/mman.h>
+typedef float Floats __attribute__((vector_size(16)));
+void f() {
+#pragma omp parallel
+;}
+"""
 
 
 class BuildKernels(build_ext):
@@ -75,9 +86,7 @@ class BuildKernels(build_ext):
     def _accepts(self, flags: list[str]) -> bool:
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder) / "probe.cpp"
-            source.write_text(
-                "#include <Python.h>\n#include <optional>\nvoid f() {\n#pragma omp parallel\n;}\n"
-            )
+            source.write_text(PROBE)
             try:
                 objects = self.compiler.compile(
                     [str(source)], folder, extra_postargs=[*COMPILE, "-w", *flags]
