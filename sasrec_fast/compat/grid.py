@@ -11,7 +11,8 @@ from torch import Tensor
 from ..errors import InputError
 from ..packed import Packed, as_ids
 
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def untraced(function: Callable[P, R]) -> Callable[P, R]:

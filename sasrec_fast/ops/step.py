@@ -92,7 +92,7 @@ class Stepper:
         keys = step_keys(self.settings.seed, plan.first_step, len(plan.rates)).to(self.device)
         shares = self.shares(plan)
         plan = plan._replace(windows=plan.windows.to(self.device), seen=plan.seen.to(self.device))
-        losses = []
+        losses: list[float] = []
         for index, (share, key, rate) in enumerate(zip(shares, keys.split(1), plan.rates, strict=False)):
             gradients = self.gradients(plan, share, key)
             if self.settings.team is not None:
@@ -113,7 +113,8 @@ class Stepper:
         starts = torch.arange(0, plan.windows.size, plan.batch_size)
         ends = (starts + plan.batch_size).clamp(max=plan.windows.size)
         counts = before[ends] - before[starts]
-        cuts = [torch.bucketize(before[starts] + counts * part // size, before) for part in (rank, rank + 1)]
+        middles = before[:-1] + (tokens - 1) // 2  # a window goes to the rank in whose part its middle lies
+        cuts = [torch.bucketize(before[starts] + counts * part // size, middles) for part in (rank, rank + 1)]
         columns = zip(*(column.tolist() for column in (starts, ends, *cuts, counts)), strict=True)
         return [Share(slice(start, end), slice(low, high), count) for start, end, low, high, count in columns]
 
