@@ -67,7 +67,9 @@ _COUNT: Any = {"type": click.IntRange(1, 10**6), "metavar": "N"}
     help="attention: may be repeated.  [default: the 4 largest]",
 )
 @click.option("--trials", **_COUNT, help="tune: how many settings to try.  [default: 20]")
-@click.option("--epochs", **_COUNT, help="End every run by this epoch. The report says so.")
+@click.option(
+    "--epochs", multiple=True, metavar="[MODEL=]N", help="End every run, or one model's, by this epoch."
+)
 @click.option("--patience", **_COUNT, help="End every run after at most this many epochs with no gain.")
 @click.option(
     "--preset", type=click.Choice(PRESET_NAMES), help="[default: the paper's for such data; tune: auto]"
@@ -88,6 +90,7 @@ def command(
     cache: str | None,
     no_train: bool,
     grid: tuple[str, ...],
+    epochs: tuple[str, ...],
     as_json: bool,
     data_flags: DataFlags,
     **flags: Any,
@@ -105,6 +108,8 @@ def command(
     preset, settings = overrides_from({flag: flags.pop(flag) for flag in _SETTING_FLAGS})
     if settings.get("model") == "sasrec":  # as a stored model's settings say
         del settings["model"]
+    limits = dict(map(_limit, epochs))
+    flags |= {"epochs": limits.pop("", None), "model_epochs": limits}
     options = StudyOptions(
         preset=preset, settings=settings, train=not no_train, grid=dict(map(_axis, grid)), **flags
     )
@@ -142,6 +147,13 @@ def command(
         for line in (*result.findings, *summary["caveats"]):
             click.echo(printable(line))
     note(f"wrote {Path(out) / name}.html")
+
+
+def _limit(text: str) -> tuple[str, int]:
+    model, _, count = text.rpartition("=")
+    if not (count.isdecimal() and len(count) < 10 and int(count)):
+        raise InputError(f"--epochs takes N or MODEL=N, with N from 1, not {text!r}")
+    return model, int(count)
 
 
 def _axis(text: str) -> tuple[str, tuple[Any, ...]]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..data import HeldOut, Split
 from ..errors import InputError
-from ..settings import MACHINE_SETTINGS, SASREC_MODELS, Settings
+from ..settings import MACHINE_SETTINGS, Settings
 from ..training.events import Epoch, Event
 from ..training.presets import DENSE_FROM, LogShape, resolve
 from .cache import Cache, Entry
@@ -145,12 +145,13 @@ class Lab:
 
     def _shortened(self, settings: Settings) -> Settings:
         options, epochs, patience = self.options, settings.epochs, settings.patience
-        if options.epochs or options.quick:
+        limit = options.model_epochs.get(settings.model, options.epochs)
+        if limit or options.quick:
             slow = settings.model in ("caser", "gru4rec")
-            epochs = min(epochs, options.epochs or (_QUICK_RIVAL_EPOCHS if slow else _QUICK_EPOCHS))
+            epochs = min(epochs, limit or (_QUICK_RIVAL_EPOCHS if slow else _QUICK_EPOCHS))
         if options.patience:
             patience = min(patience or options.patience, options.patience)
-        who = LABELS["sasrec" if settings.model in SASREC_MODELS else settings.model]
+        who = LABELS[settings.model]
         cuts = [f"at most {epochs} epochs instead of {settings.epochs}"] * (epochs < settings.epochs)
         if patience != settings.patience and patience < epochs:
             cuts.append(f"a patience of {patience} epochs instead of {settings.patience or 'none'}")

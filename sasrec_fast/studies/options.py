@@ -35,7 +35,9 @@ _FLAGS = {"categories": "--category", "models": "--model", "memory_limit": "--me
 class StudyOptions:
     preset: str | None = None  # by default the paper's for such data, and `auto` in a search
     settings: Mapping[str, Any] = field(default_factory=dict)  # changes to the preset
-    epochs: int | None = None  # these two only ever shorten a run
+    # These three only ever shorten a run.
+    epochs: int | None = None
+    model_epochs: Mapping[str, int] = field(default_factory=dict)  # in place of `epochs`, for some models
     patience: int | None = None
     quick: bool = False
     train: bool = True  # otherwise the report holds what the cache does
@@ -58,6 +60,8 @@ class StudyOptions:
             if readers and study not in readers and getattr(self, name) != getattr(defaults, name):
                 flag = _FLAGS.get(name, f"--{name}")
                 raise InputError(f"{flag} is for the studies {', '.join(readers)}, not for {study}")
+        for model in self.model_epochs:
+            check_choice("model for --epochs", model, ("sasrec", "caser", "gru4rec", "gru"))
         if self.quick and self.full:
             raise InputError("choose one of --quick and --full")
         if "model" in self.settings:

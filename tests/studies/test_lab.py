@@ -123,6 +123,8 @@ def test_limits_only_ever_shorten_a_run_and_are_reported(make_lab):
         f"SASRec: at most 30 epochs instead of {preset.base.epochs}, "
         f"and a patience of 10 epochs instead of {preset.base.patience}."
     ]
+    one = make_lab(epochs=30, model_epochs={"gru": 7})
+    assert [one.job(model).settings.epochs for model in ("gru", "sasrec")] == [7, 30]
 
 
 def test_a_sample_keeps_whole_users_with_their_own_targets():

@@ -163,6 +163,8 @@ def test_a_report_can_be_made_before_any_run_has_finished(shop, name):
     [
         (["speed", "--seeds", 2], "--seeds is for the studies quality, ablation"),
         (["quality", "--model", "casr"], "Did you mean 'caser'"),
+        (["quality", "--epochs", "gru=0"], "N or MODEL=N"),
+        (["quality", "--epochs", "grue=3"], "Did you mean 'gru'"),
         (["quality", "--split", "none"], "needs validation and test events"),
         (["quality", "--set", "model=caser"], "chooses its own models"),
         (["scaling", "--grid", "lenght=1"], "Did you mean 'length'"),
