@@ -1,10 +1,12 @@
 """The processes that `torchrun` starts, as one team: gloo between CPUs, NCCL between GPUs."""
 
 import json
+import math
 import os
+import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
 
 import numpy as np
@@ -15,6 +17,7 @@ from torch import Tensor
 from ..errors import InputError, SASRecError
 from ..learner import Processes
 from ..ops.adam import Gradients
+from .distributed_local import SharedMemory
 from .models import check_device
 
 TIMEOUT_SETTING = "SASREC_FAST_PEER_TIMEOUT"
@@ -37,16 +40,17 @@ def processes(device: str = "cpu") -> Iterator["ProcessTeam | None"]:
     own = check_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device)
     if own.type == "cuda":
         torch.cuda.set_device(own)
-    if dist.is_initialized():  # the caller's own group, which outlives the run
-        yield ProcessTeam(own)
-        return
     timeout = _timeout()
-    with _reaching_peers("did not all arrive"):
-        dist.init_process_group("nccl" if own.type == "cuda" else "gloo", timeout=timeout)
-    try:
-        yield ProcessTeam(own)
-    finally:
-        dist.destroy_process_group()
+    with ExitStack() as cleanup:
+        with _reaching_peers("did not all arrive"):
+            if not dist.is_initialized():  # a caller's own group is used, and outlives the run
+                dist.init_process_group("nccl" if own.type == "cuda" else "gloo", timeout=timeout)
+                cleanup.callback(dist.destroy_process_group)
+            team = ProcessTeam(Collectives(), own)
+            if own.type == "cpu" and sys.platform == "linux" and processes_sharing(team, "cpu") == team.size:
+                shared = SharedMemory(team.rank, team.size, team.from_first, timeout.total_seconds())
+                team = ProcessTeam(cleanup.enter_context(closing(shared)), own)
+        yield team
 
 
 def check_agreement(team: Processes, facts: dict[str, object]) -> None:
@@ -66,9 +70,31 @@ def processes_sharing(team: Processes | None, device: str) -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if team is not None and device == "cpu" else 1
 
 
+class Collectives:
+    """How ranks exchange tensors in general: through torch.distributed."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+
+    def gather(self, message: Tensor) -> Tensor:
+        """[size, n] from every rank's [n]."""
+        messages = message.new_empty(self.size, message.shape[0])
+        dist.all_gather(list(messages), message)
+        return messages
+
+    def term(self, count: int, like: Tensor) -> Tensor:
+        """Room for this rank's term of the next `total`."""
+        self._term = like.new_empty(count)
+        return self._term
+
+    def total(self) -> Tensor:
+        dist.all_reduce(self._term)
+        return self._term
+
+
 class ProcessTeam:
-    def __init__(self, device: torch.device) -> None:
-        self.rank, self.size, self.device = dist.get_rank(), dist.get_world_size(), device
+    def __init__(self, exchange: Collectives | SharedMemory, device: torch.device) -> None:
+        self.exchange, self.rank, self.size, self.device = exchange, exchange.rank, exchange.size, device
         self._row_room = 0
 
     def add_up(self, gradients: Gradients) -> Gradients:
@@ -76,17 +102,23 @@ class ProcessTeam:
         loss, dense, own_rows, values = gradients
         touched, most = self._gather(own_rows, self._row_room)
         self._row_room = most + most // 4
-        rows = touched.unique()
-        sizes = [rows.shape[0] * values.shape[1], dense.shape[0], 1]
-        flat = dense.new_zeros(sum(sizes))
-        all_values, all_dense, all_loss = flat.split(sizes)
-        all_values = all_values.view(rows.shape[0], values.shape[1])
-        all_values.index_copy_(0, torch.searchsorted(rows, own_rows), values)
-        all_dense.copy_(dense)
-        all_loss.fill_(loss)
+        rows = _distinct(touched)
+        shape = (rows.shape[0], values.shape[1])
+        sizes = [math.prod(shape), dense.shape[0], 1]
+        own_values, own_dense, own_loss = self.exchange.term(sum(sizes), dense).split(sizes)
+        if own_rows.shape == rows.shape:
+            own_values.view(shape).copy_(values)
+        else:
+            own_values.view(shape).zero_().index_copy_(0, torch.searchsorted(rows, own_rows), values)
+        own_dense.copy_(dense)
+        own_loss.fill_(loss)
         with _reaching_peers():
-            dist.all_reduce(flat)
-            return Gradients(float(all_loss), all_dense, rows, all_values)
+            all_values, all_dense, all_loss = self.exchange.total().split(sizes)
+            return Gradients(float(all_loss), all_dense, rows, all_values.view(shape))
+
+    def from_first(self, data: bytes) -> bytes:
+        """Rank 0's bytes."""
+        return self.join(np.frombuffer(data if self.rank == 0 else b"", np.uint8)).tobytes()
 
     def join(self, part: np.ndarray) -> np.ndarray:
         raw = torch.from_numpy(np.ascontiguousarray(part).view(np.uint8).copy())
@@ -97,14 +129,18 @@ class ProcessTeam:
         head = torch.tensor([part.shape[0]], device=part.device).view(part.dtype)
         room += -room % head.shape[0]  # so that every rank's length can be read in place
         message = torch.cat([head, part[:room], part.new_zeros(max(0, room - part.shape[0]))])
-        messages = message.new_empty(self.size, message.shape[0])
         with _reaching_peers():
-            dist.all_gather(list(messages), message)
-            heads, bodies = messages.split([head.shape[0], room], 1)
+            heads, bodies = self.exchange.gather(message).split([head.shape[0], room], 1)
             lengths = heads.view(torch.int64)[:, 0].tolist()
         if max(lengths) > room:
             return self._gather(part, max(lengths))
         return torch.cat([body[:length] for body, length in zip(bodies, lengths, strict=True)]), max(lengths)
+
+
+def _distinct(rows: Tensor) -> Tensor:
+    if rows.is_cpu:  # numpy's sort is vectorised, and torch's is not
+        return torch.from_numpy(np.sort(rows.numpy())).unique_consecutive()
+    return rows.unique()
 
 
 def _timeout() -> timedelta:
@@ -118,7 +154,7 @@ def _timeout() -> timedelta:
 def _reaching_peers(fate: str = "lost one of their number") -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError, OSError) as error:
         raise PeerError(
             f"the run's processes {fate}: {str(error).strip().partition(chr(10))[0]}\n"
             "  Start again with --resume, on any number of processes. "

@@ -7,6 +7,9 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from threading import Barrier
 
 import numpy as np
 import pytest
@@ -18,7 +21,14 @@ from sasrec_fast import InputError
 from sasrec_fast.cli import main
 from sasrec_fast.data import Shape, generate, write_csv
 from sasrec_fast.ops.adam import Gradients
-from sasrec_fast.training.distributed import TIMEOUT_SETTING, check_agreement, processes
+from sasrec_fast.training.distributed import (
+    TIMEOUT_SETTING,
+    PeerError,
+    ProcessTeam,
+    check_agreement,
+    processes,
+)
+from sasrec_fast.training.distributed_local import SharedMemory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
@@ -138,7 +148,7 @@ def test_a_run_outlives_a_killed_worker_a_frozen_one_and_ctrl_c(workers, log, tm
         wait_for(lambda: (work / "metrics.jsonl").stat().st_mtime_ns > before, team)
         return team
 
-    team = workers(2, *command)
+    team = workers(2, *command, LOCAL_WORLD_SIZE=2)
     wait_for((work / "checkpoint.safetensors").exists, team)
     team[1].kill()
     assert "lost one of their number" in finished(team[0], status=1)[1]
@@ -146,10 +156,10 @@ def test_a_run_outlives_a_killed_worker_a_frozen_one_and_ctrl_c(workers, log, tm
     team = resumed(2, **{TIMEOUT_SETTING: 15})
     team[1].send_signal(signal.SIGSTOP)  # as silent as a machine whose cable is pulled
     errors = finished(team[0], status=1)[1]
-    assert "resuming after epoch" in errors and "lost one of their number" in errors
+    assert "no checkpoint" not in errors and "lost one of their number" in errors
     team[1].kill()
 
-    team = resumed(3)
+    team = resumed(3, LOCAL_WORLD_SIZE=3)
     reached = epochs()
     wait_for(lambda: epochs() > reached + 1, team)
     team[2].send_signal(signal.SIGINT)
@@ -161,9 +171,33 @@ def test_a_run_outlives_a_killed_worker_a_frozen_one_and_ctrl_c(workers, log, tm
     assert_same_run(report, out, expected, tmp_path / "alone")
 
 
-def test_what_ranks_exchange(workers):
+def test_what_ranks_exchange_through_gloo(workers):
     for process in workers(3, __file__):
         finished(process)
+
+
+@pytest.mark.parametrize("fate", ["dies", "freezes"])
+def test_what_ranks_exchange_through_shared_memory(fate):
+    """Threads stand in for processes."""
+    address, others_failed = Future(), Barrier(3)
+
+    def run(rank):
+        def from_first(data):
+            return address.set_result(data) if rank == 0 else address.result(PATIENCE)
+
+        with closing(SharedMemory(rank, 3, from_first, PATIENCE)) as shared:
+            team = ProcessTeam(shared, torch.device("cpu"))
+            check_exchanges(team)
+            if rank < 2:
+                for link in shared._links * (fate == "freezes"):
+                    link.settimeout(0.2)
+                with pytest.raises(PeerError, match="lost one of their number"):
+                    team.join(np.zeros(1))
+            if fate == "freezes":
+                others_failed.wait(PATIENCE)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(run, range(3)))
 
 
 def check_exchanges(team):
@@ -175,7 +209,7 @@ def check_exchanges(team):
         values = torch.randn(len(rows), 3, generator=random)
         return Gradients(rank + 0.5, torch.randn(7, generator=random), rows, values)
 
-    for count in (0, 1, 15, 2, 19, 0):  # past the room kept from the step before, and back
+    for count in (0, 1, 15, 2, 20, 0):  # past the room kept from the step before, and back
         shares = [gradients(rank, count) for rank in range(team.size)]
         table = torch.zeros(40, 3)
         for share in shares:
@@ -219,3 +253,7 @@ def test_a_process_alone_has_no_team(monkeypatch):
 if __name__ == "__main__":
     with processes() as own_team:
         check_exchanges(own_team)
+        if own_team.rank == 2:
+            os._exit(0)
+        with pytest.raises(PeerError, match="lost one of their number"):
+            own_team.join(np.zeros(1))
