@@ -12,6 +12,8 @@ RECTOOLS = "rectools[torch]==0.19.0"
 PARTS = {
     "suite": ["benchmarks"],
     "sweep": ["benchmarks/test_shapes.py", "--full"],
+    "scale": ["benchmarks/test_scale.py", "--full", "-k", "not lazy_adam"],
+    "lazy": ["benchmarks/test_scale.py", "--full", "-k", "lazy_adam"],
     "rectools": ["benchmarks/test_rectools.py"],
 }
 
