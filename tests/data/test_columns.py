@@ -107,3 +107,29 @@ def test_a_year_last_date_is_read_by_its_pattern(read):
 
 def test_literal_ids_keep_the_words_for_missing(read):
     assert read("user,item\nnan,NA\nnan,\nnan,null\n", literal_ids=True) == {"nan": ["NA", "null"]}
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "K1;A7\n",
+        "K1;Tee\nK2;Kaffee\n",
+        "anna;tee\nbob;kaffee\n",
+        "Ann@a.de;Tee\nBob@b.de;Kaffee\n",
+        "Anna;Tee\nAnna;Kaffee\nBob;Tee\nBob;Kaffee\n",
+    ],
+)
+def test_a_first_row_unlike_the_rest_is_not_taken_for_data(rows, read):
+    content = "Kunde;Artikel\n" + rows
+    with pytest.raises(InputError, match=r"(?s)line 1, 'Kunde;Artikel'.*--header with.*--no-header"):
+        read(content)
+    assert read(content, user_col="Kunde", item_col="Artikel") == read(rows)
+    assert read(content, header=True, user_col="1", item_col="2") == read(rows)
+    assert read(content, header=False) == read(rows) | {"Kunde": ["Artikel"]}
+
+
+def test_nor_above_one_user_a_line(read):
+    content = "Kunde;Artikel\nK1;A1;A2;A3\nK2;A1;A2\nK3;A3\n"
+    with pytest.raises(InputError, match="give --header;"):
+        read(content)
+    assert list(read(content, format="sequences", header=True)) == ["K1", "K2", "K3"]

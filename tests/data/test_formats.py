@@ -273,3 +273,41 @@ def test_a_polars_column_that_arrow_lacks(by_user):
 def test_a_plain_date_does_not_cut_the_times_after_it(by_user):
     times = [date(2024, 1, 1), datetime(2024, 1, 1, 5), datetime(2024, 1, 1, 3)]
     assert by_user(read_log({"user": ["u"] * 3, "item": list("acb"), "ts": times})) == {"u": list("abc")}
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+@pytest.mark.parametrize(
+    ("cell", "item"),
+    [
+        (r'"12\" pizza"', '12" pizza'),
+        (r'"pizza 12\""', 'pizza 12"'),
+        (r'"12\", \"thin\" \\ hot"', r'12", "thin" \ hot'),
+        (r'"C:\dir\"', "C:\\dir\\"),
+        (r'"a\""b"', r"a\"b"),
+        ('="007"', "007"),
+        ('"=""007"""', "007"),
+        ('"a=""b"""', 'a="b"'),
+        ('"Weird" Al', '"Weird" Al'),
+        ('"12" or 14"', '"12" or 14"'),
+        ("'Heroes'", "'Heroes'"),
+    ],
+)
+def test_quotes_do_not_alter_an_id(cell, item, delimiter, read, block_sizes):
+    rows = [("u", "a", 1), ("u", "b", 2), ('"u"', cell, 3), ("u", "c", 4)]
+    assert read(text(delimiter, ("user", "item", "time"), rows)) == {"u": ["a", "b", item, "c"]}
+
+
+@pytest.mark.parametrize("cell", ["'{}'", '="{}"', '"=""{}"""'])
+@pytest.mark.parametrize("header", [NAMES, None])
+@pytest.mark.parametrize("delimiter", [",", ", ", "\t", " "])
+def test_every_cell_in_other_quotes(cell, header, delimiter, read, block_sizes):
+    assert read(text(delimiter, header, cell=cell)) == EXPECTED
+    lines = text(delimiter, None, [(user, *items) for user, items in EXPECTED.items()], cell)
+    assert read(lines, format="sequences") == EXPECTED
+
+
+def test_what_single_quotes_may_hold(read):
+    items = {"'mug, red'": "mug, red", "'O''Neil'": "O'Neil", r"'it\'s'": "it's", "'5\" pot'": '5" pot'}
+    assert read("user,item\n" + "".join(f"u,{cell}\n" for cell in items)) == {"u": list(items.values())}
+    assert read("user,item\nu,a\nu,b\nu,'mug, red'\n") == {"u": ["a", "b", "mug, red"]}
+    assert read("user,item\n'007,'tis\n'007,rockin'\n") == {"'007": ["'tis", "rockin'"]}

@@ -44,3 +44,7 @@ def test_a_header_above_words_alone(content, write):
 def test_a_customers_name_is_never_a_title(write):
     with pytest.raises(InputError, match="no column that looks like a title"):
         read_items(write("customer_name,sku,ts\nAnn,a1,3\n"))
+
+
+def test_an_unknown_header_does_not_stop_titles(write):
+    assert read_items(write("Artikel;Titel\nA1;Tee\nA2;Kaffee\n")).titles["A1"] == "Tee"

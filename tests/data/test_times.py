@@ -118,3 +118,27 @@ def test_ties_keep_the_files_order_unless_shuffled(read, load, block_sizes):
 def test_typed_nanoseconds_survive(by_user):
     times = np.datetime64("2024-01-01", "ns") + np.array([2, 1, 0])
     assert by_user(read_log({"user": [1] * 3, "item": list("cba"), "time": times})) == {"1": list("abc")}
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        (20240202, 20240201030000, 20240201),
+        (2024020104, 202402010330, 20240201030000123),
+        (202403, 20240202, "20240201030000.5"),
+    ],
+)
+def test_dates_in_bare_digits_may_differ_in_length(times, read, by_user, block_sizes):
+    assert read(timed(*times)) == {"u": ["c", "b", "a"]}
+    table = {"user": ["u"] * 3, "item": list("abc"), "time": [int(float(time)) for time in times]}
+    assert by_user(read_log(table)) == {"u": ["c", "b", "a"]}
+
+
+def test_counters_that_happen_to_spell_dates_stay_numbers(read):
+    assert read(timed(20240202, 500_000, 202403)) == {"u": ["c", "b", "a"]}
+
+
+@pytest.mark.parametrize("written", [20240202, 20240202030000])
+def test_dates_in_bare_digits_are_refused_among_counts_since_1970(written, load):
+    with pytest.raises(InputError, match="'time' mixes dates such as"):
+        load(timed(written, 1706745600, 1706945600))

@@ -11,7 +11,8 @@ import pyarrow as pa
 from ...errors import InputError
 from ..options import ReadOptions
 from .columns import USUAL_NAMES, simplified
-from .reader import with_sources
+from .layout import UnclearHeaderError
+from .reader import Consumer, Result, with_sources
 from .source import Ledger, Source
 from .values import MISSING, as_text
 
@@ -59,13 +60,18 @@ def read_catalogue(data: Any) -> Catalogue:
         return not first.has_header and any(map(_HEADER_WORD.fullmatch, cells))
 
     # In a table of words alone, only the names themselves show that the first row is a header.
-    header = (
-        isinstance(data, Path) and data.is_file() and with_sources(data, ReadOptions(), starts_with_names)
-    )
+    header = isinstance(data, Path) and data.is_file() and _read(data, None, starts_with_names)
     try:
-        return with_sources(data, ReadOptions(header=header or None), consume)
+        return _read(data, header or None, consume)
     except InputError as error:  # the flags for reading DATA do not reach this file
         raise InputError(re.sub(r", or drop such rows with --skip-bad-rows$", "", str(error))) from None
+
+
+def _read(data: Any, header: bool | None, consume: Consumer[Result]) -> Result:
+    try:
+        return with_sources(data, ReadOptions(header=header), consume)
+    except UnclearHeaderError:  # taken for data, a header only gives a title to an item that no log has
+        return with_sources(data, ReadOptions(header=False), consume)
 
 
 def _id(text: str) -> str:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from .files import Text
+from .quotes import quoting
 from .source import Chunk, Ledger
 
 _UNIT = "\x1f"  # stands in for a delimiter of several characters, which neither parser takes
@@ -20,6 +21,18 @@ DECORATION = re.compile(r"\s*(```.*|sep=.|#.*)?\s*$")
 @dataclass(frozen=True)
 class Dialect:
     delimiter: str
+    single_quotes: bool = False
+
+    @classmethod
+    def of(cls, delimiter: str, lines: list[str]) -> "Dialect":
+        """Single quotes count if nearly every line has them, or if they keep rows to one width."""
+        usual, single = cls(delimiter), cls(delimiter, single_quotes=True)
+        lines = [line for line in lines if not DECORATION.match(line)]
+        having = sum(map(quoting(delimiter).has_single, lines)) if usual.quoted else 0
+        if not having:
+            return usual
+        widths = [len({len(cells) for _, cells in dialect.rows(lines)}) for dialect in (usual, single)]
+        return single if having >= 0.9 * (len(lines) - 1) or widths[1] < widths[0] else usual
 
     @property
     def character(self) -> str:
@@ -30,12 +43,14 @@ class Dialect:
         return self.character != _UNIT
 
     def prepare(self, block: bytes) -> bytes:
-        """The block with one `character` between each two cells."""
-        if self.delimiter != " ":
-            return block if self.quoted else block.replace(self.delimiter.encode(), _UNIT.encode())
-        if block.startswith(b" ") or any(odd in block for odd in (b"\t", b"  ", b" \n", b"\n ")):
-            return re.sub(rb"[ \t]+", b" ", block).replace(b" \n", b"\n").replace(b"\n ", b"\n").lstrip(b" ")
-        return block
+        """The block with one `character` between each two cells, and the usual quotes."""
+        if not self.quoted:
+            return block.replace(self.delimiter.encode(), _UNIT.encode())
+        if self.delimiter == " " and (
+            block.startswith(b" ") or any(odd in block for odd in (b"\t", b"  ", b" \n", b"\n "))
+        ):
+            block = re.sub(rb"[ \t]+", b" ", block).replace(b" \n", b"\n").replace(b"\n ", b"\n").lstrip(b" ")
+        return quoting(self.delimiter).rewritten(block, self.single_quotes)
 
     def records(self, lines: list[str]) -> Iterator[tuple[int, list[str] | None]]:
         """The index of each record's first line, and its cells: None if a quote is not closed properly."""
@@ -53,12 +68,12 @@ class Dialect:
 
     def _loosely(self, line: str) -> list[str] | None:
         if self.delimiter == "\t":  # many such files never quote, and have cells that start with one
-            return line.split("\t")
+            return [quoting("\t").as_written(cell)[0] for cell in line.split("\t")]
         try:
             cells = next(self._reader(iter([line + "\n"]), strict=False))
         except csv.Error:
             return None
-        return None if "\n" in cells[-1] else cells
+        return None if "\n" in cells[-1] else quoting(self.character).as_written(line)
 
     def _reader(self, lines: Iterator[str], strict: bool) -> Any:
         quote = '"' if self.quoted else None
@@ -115,7 +130,7 @@ class Rows:
     def _quickly(self, block: bytes, line: int, columns: list[int]) -> Chunk | None:
         dialect, names = self.dialect, [str(index) for index in range(self.usual)]
         quotes = dialect.quoted and b'"' in block
-        if quotes and block.count(b'"', block.rfind(b"\n", 0, -1) + 1) % 2:  # may run on into the next block
+        if quotes and not quoting(dialect.character).is_plain(block):  # stray, or open at the block's end
             return None
         spare = names[self.needed :]
         try:

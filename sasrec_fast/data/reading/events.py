@@ -13,10 +13,11 @@ from ..histories import Histories, blocks_of, offsets_of, starts_of_runs
 from ..log import Log, Report
 from ..options import ReadOptions
 from ..storage import Spool, Storage
+from . import compact
 from .coder import Coder
 from .columns import Roles
 from .source import Chunk, Ledger, Source
-from .times import CLOCK, DATE, TimeColumn
+from .times import CLOCK, DATE, NUMBER, TimeColumn
 from .values import as_numbers, as_text, flags, is_missing
 
 LONGEST_ID = 4096
@@ -35,6 +36,8 @@ class _Moments:
         self.scale, self.lowest, self.highest = 1, 2**63, -(2**63)
         self.units: list[str] = []
         self.in_unit = dict.fromkeys(dates.TICKS, 0)
+        self.of_width = dict.fromkeys(compact.WIDTHS, 0)
+        self.width = 0  # that compact dates are brought to, if they have several
 
     def append(self, whole: np.ndarray, billionths: np.ndarray) -> None:
         self.whole.append(whole)
@@ -44,6 +47,26 @@ class _Moments:
         self.lowest, self.highest = min(self.lowest, int(whole.min())), max(self.highest, int(whole.max()))
         for unit in dates.TICKS:
             self.in_unit[unit] += int(np.count_nonzero(_in_unit(whole, unit)))
+        for width in compact.WIDTHS:
+            self.of_width[width] += int(np.count_nonzero(compact.of_width(whole, width)))
+
+    def settle_widths(self, events: int, name: str, ledger: Ledger) -> None:
+        """For a column of numbers, some of which may be dates such as 20240202."""
+        widths = [width for width, count in self.of_width.items() if count]
+        most = 0.9 * events  # a few stray zeros hide nothing
+        if sum(self.of_width.values()) >= most and len(widths) > 1:
+            self.width, self.in_unit = widths[-1], dict.fromkeys(dates.TICKS, 0)
+            self.highest = max(self.highest, 2100 * 10 ** (self.width - 4))
+            digits = " and ".join(map(str, widths))
+            ledger.note(f"times are dates of {digits} digits, and the shorter were filled up with zeros")
+            return
+        # Ten digits may be an hour or a count of seconds, so they are no evidence.
+        written, counted = sum(self.of_width.values()) - self.of_width[10], sum(self.in_unit.values())
+        if written and counted and written + counted >= most:
+            raise InputError(
+                f"the column {name!r} mixes dates such as 20240131 with counts since 1970, which do not sort "
+                "together.\n  write them all in one way, or take the order of rows with --time-col none"
+            )
 
     def settle(self, events: int, are_dates: bool, ledger: Ledger) -> str | None:
         """Fixes the scale, and gives the unit if the times count from 1970."""
@@ -63,6 +86,7 @@ class _Moments:
 
     def __iter__(self) -> Iterator[np.ndarray]:
         for whole, billionths in zip(self.whole, self.billionths, strict=True):
+            whole = compact.widened(whole, self.width) if self.width else whole
             values = whole * self.scale + (
                 billionths // (dates.NANOS // self.scale) if len(billionths) else 0
             )
@@ -175,6 +199,9 @@ class Events:
             raise InputError("\n  ".join([f"{report.source} has no {'usable ' * bool(lines)}rows", *lines]))
         for column in self.time_columns:
             column.finish(report.source)
+        for moments, column in zip(self.moments, self.time_columns, strict=False):
+            if column.kind == NUMBER:
+                moments.settle_widths(self.count, column.name, ledger)
         units = [
             moments.settle(self.count, column.kind == DATE, ledger)
             for moments, column in zip(self.moments, self.time_columns, strict=False)

@@ -21,6 +21,10 @@ _SPELT = {"\\t": "\t", "tab": "\t", "space": " "}
 _TITLE_ROWS = 50
 
 
+class UnclearHeaderError(InputError):
+    """The first row may be a header, or data."""
+
+
 def _usual_width(rows: list[tuple[int, list[str]]]) -> tuple[int, float]:
     """The commonest number of cells, and the share of rows that have it."""
     counts = Counter(len(cells) for _, cells in rows)
@@ -32,7 +36,7 @@ def open_delimited(
     text: Text, lines: list[str], options: ReadOptions, ledger: Ledger, like: Source | None
 ) -> Source:
     """Works from the first lines. `like` is an earlier part, whose header this one may lack."""
-    name, dialect = text.part.name, Dialect(_find_delimiter(lines[:300], options))
+    name, dialect = text.part.name, Dialect.of(_find_delimiter(lines[:300], options), lines[:SAMPLE_ROWS])
     rows = dialect.rows(lines[:SAMPLE_ROWS])
     rows = rows[_skip_decoration(rows, lines, options) :]
     if not rows:
@@ -42,7 +46,15 @@ def open_delimited(
     if above := sum(bool(line.strip()) for line in lines[:start]):
         ledger.note(f"{name}: skipped {above} {'line' if above == 1 else 'lines'} above line {start + 1}")
     could_be_sequences = options.format == "auto" and header is None
-    if options.format == "sequences" or (could_be_sequences and _one_user_a_line(lines, like)):
+    sequences = options.format == "sequences" or (could_be_sequences and _one_user_a_line(lines, like))
+    if header is None and options.header is None and like is None and _stands_apart(rows, sequences):
+        raise UnclearHeaderError(
+            f"{name}: line {start + 1}, {lines[start][:80]!r}, is unlike the rows below it, but has no usual "
+            "column names.\n  if it is a header, give --header"
+            + ("" if sequences else " with --user-col and --item-col")
+            + "; if it is data, give --no-header"
+        )
+    if sequences:
         titled = options.header or (header is not None and roles_named(cells, options) > 1)
         given = options.delimiter and dialect.delimiter
         return open_sequences(text, lines, start + bool(titled), given, ledger)
@@ -85,7 +97,7 @@ def _find_delimiter(lines: list[str], options: ReadOptions) -> str:
     scores = {}
     for delimiter in (*_DELIMITERS, " "):
         if any(delimiter in line for line in lines):
-            rows = Dialect(delimiter).rows(lines)
+            rows = Dialect.of(delimiter, lines).rows(lines)
             several = [row for row in rows if len(row[1]) > 1]
             width, share = _usual_width(several)
             names = (cells for _, cells in several[:_TITLE_ROWS] if delimiter != " " or len(cells) == width)
@@ -147,6 +159,28 @@ def _find_header(rows: list[tuple[int, list[str]]], options: ReadOptions) -> int
             return first
     recurs = any(cell == other for cells in below for cell, other in zip(rows[first][1], cells, strict=False))
     return first if named[first] and not recurs else None
+
+
+def _stands_apart(rows: list[tuple[int, list[str]]], sequences: bool) -> bool:
+    """Whether a first row of words lacks what the rows below share: digits, "@", a case, or repeats."""
+    first, below = rows[0][1], [cells for _, cells in rows[1:]]
+    if len(first) < 2 or any(re.search(r"^[\W\d]+$|@", cell) or is_moment(cell) for cell in first):
+        return False
+    traits = (re.compile(r"\d").search, re.compile("@").search, str.islower, str.isupper)
+    unlike, alone = [], []
+    for column, cell in enumerate(first):
+        values = [cells[column] for cells in below if len(cells) > column and cells[column] not in MISSING]
+        if cell in MISSING or not values:
+            continue
+        counts = Counter(values)
+        if cell in counts:
+            return False
+        most = 0.9 * len(values)
+        unlike.append(any(not has(cell) and sum(map(bool, map(has, values))) >= most for has in traits))
+        alone.append(len(values) >= 4 and sum(count for count in counts.values() if count > 1) >= most)
+    if not unlike:
+        return False
+    return all(unlike) or all(alone) or (any(unlike) and not sequences and len(below) > 1)
 
 
 def _one_user_a_line(lines: list[str], like: Source | None) -> bool:

@@ -44,9 +44,10 @@ def open_sequences(text: Text, lines: list[str], skip: int, delimiter: str | Non
 def _splitter(lines: list[str], given: str | None) -> Splitter:
     """Where one delimiter separates all of a line's ids, the spaces and commas inside an id belong to it."""
     if given not in (None, " "):
-        return partial(_cells, Dialect(given or ""))
+        return partial(_cells, Dialect.of(given or "", lines))
     for delimiter in () if given else "\t;,|":
-        rows = [cells for _, cells in Dialect(delimiter).rows(lines) if len(cells) > 2]
+        dialect = Dialect.of(delimiter, lines)
+        rows = [cells for _, cells in dialect.rows(lines) if len(cells) > 2]
         if not rows:
             continue
         joined_to_user = all(re.search(r"[\s,;]", cells[0]) for cells in rows)  # u1: a, b, c
@@ -54,14 +55,16 @@ def _splitter(lines: list[str], given: str | None) -> Splitter:
         numbers = any(re.fullmatch(r"\d+([ ,]+\d+)+", cell) for cells in rows for cell in cells)  # u1,1 2 3,4
         if joined_to_user or listed or numbers:
             return partial(_words, also=delimiter)
-        return partial(_cells, Dialect(delimiter))
+        return partial(_cells, dialect)
     return _words
 
 
 def _words(block: str, also: str = " ") -> pa.Array:
     block = block.replace(also, " ")
-    if "['" in block:  # a list as Python prints it
-        block = re.sub(r"(?<=[\[ ,])'([^' ,]*)'(?=[\], ])", r"\1", block)
+    if '="' in block:  # Excel's ="007"
+        block = re.sub(r'(?<![^\s,;"])="', '"', block)
+    if "'" in block:  # as in a list that Python prints
+        block = re.sub(r"(?<![^\[\s,;])'([^'\s,]*)'(?=[\]\s,;:])", r"\1", block)
     lines = pc.utf8_trim(pa.array(block.split("\n")[:-1]), ' \t,;[]"')
     plain = not re.search(r'[,;\["]', block)
     return pc.utf8_split_whitespace(lines) if plain else pc.split_pattern_regex(lines, BETWEEN_ITEMS)
@@ -69,8 +72,8 @@ def _words(block: str, also: str = " ") -> pa.Array:
 
 def _cells(dialect: Dialect, block: str) -> pa.Array:
     """Empty cells at the end of a line are padding."""
-    lines = dialect.prepare(block.encode()).decode().split("\n")[:-1]
-    lines = [line.rstrip(dialect.character + " ") for line in lines]
+    block = dialect.prepare(block.encode()).decode()
+    lines = [line.rstrip(dialect.character + " ") for line in block.split("\n")[:-1]]
     if '"' not in block:
         return pc.split_pattern(pa.array(lines), dialect.character)
     return pa.array([next(dialect.records([line or " "]))[1] for line in lines], pa.list_(pa.string()))
