@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -58,6 +58,26 @@ def _our_epoch(work: Workload, precision: str, checks: bool = True) -> tuple[flo
     return work.milliseconds(lambda: stepper.run(plan)), losses
 
 
+@contextlib.contextmanager
+def fused_attention(device: torch.device) -> Iterator[None]:
+    """With a mask, PyTorch's fused kernels take only heads of a multiple of 8, so heads are padded to that.
+
+    Otherwise it would quietly use unfused attention at width 50. On a GPU that is an error here.
+    """
+    stock = F.scaled_dot_product_attention
+
+    def padded(q: Tensor, k: Tensor, v: Tensor, *rest) -> Tensor:
+        size = q.shape[-1]
+        return stock(*(F.pad(x, (0, -size % 8)) for x in (q, k, v)), *rest, scale=size**-0.5)[..., :size]
+
+    allowed = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+    with (
+        mock.patch.object(F, "scaled_dot_product_attention", padded),
+        sdpa_kernel(allowed + [SDPBackend.MATH] * (device.type == "cpu")),
+    ):
+        yield
+
+
 def _reference_epoch(work: Workload, compiled: bool = False, fused: bool = True) -> float:
     config, (values, starts, ends) = work.config, work.plan().windows
     columns = ends[:, None] - config.max_len - 1 + torch.arange(config.max_len + 1)
@@ -82,7 +102,7 @@ def _reference_epoch(work: Workload, compiled: bool = False, fused: bool = True)
             loss(batch).backward()
             optimizer.step()
 
-    with contextlib.nullcontext() if fused else sdpa_kernel(SDPBackend.MATH):
+    with fused_attention(work.device) if fused else sdpa_kernel(SDPBackend.MATH):
         return work.milliseconds(epoch)
 
 
@@ -98,7 +118,7 @@ def epochs(work: Workload) -> Checks:
 
 
 def kernels(work: Workload) -> Checks:
-    """Forward and backward on one batch."""
+    """Forward and backward on one batch, by the GPU's clock."""
     ours, stock, dim = TritonBackend(checks=not work.tiny), Backend(), work.config.dim
 
     def timed(function: Callable, *arguments, compiled: bool = False) -> Callable[[], float]:
@@ -108,7 +128,7 @@ def kernels(work: Workload) -> Checks:
                 t for t in torch.utils._pytree.tree_leaves(inputs) if getattr(t, "requires_grad", False)
             ]
             call = _compiled(work, function) if compiled else function
-            return work.milliseconds(lambda: torch.autograd.grad(call(*inputs).sum(), leaves), repeats=20)
+            return work.device_milliseconds(lambda: torch.autograd.grad(call(*inputs).sum(), leaves))
 
         return measure
 

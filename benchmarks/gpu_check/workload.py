@@ -20,6 +20,8 @@ from sasrec_fast.windows import epoch_windows
 # A name, and what works out its row: figures, and "ok".
 Checks = Iterator[tuple[str, Callable[[], dict]]]
 
+_MOST_CYCLES_A_MILLISECOND = 3e6
+
 
 class Workload:
     def __init__(self, tiny: bool) -> None:
@@ -50,17 +52,33 @@ class Workload:
         settings = StepSettings(objective=objective or Objective(), adam=AdamSettings(), precision=precision)
         return backend.stepper(weights, self.config, settings, self.events)
 
-    def milliseconds(self, work: Callable[[], object], repeats: int = 1) -> float:
+    def milliseconds(self, work: Callable[[], object]) -> float:
         """The median over rounds, by the host's clock, after rounds that compile and warm up."""
         times = []
         for _ in range(self.rounds + (0 if self.tiny else 3)):
             self._wait()
             start = time.perf_counter()
-            for _ in range(1 if self.tiny else repeats):
-                work()
+            work()
             self._wait()
-            times.append((time.perf_counter() - start) * 1e3 / repeats)
+            times.append((time.perf_counter() - start) * 1e3)
         return median(times[-self.rounds :])
+
+    def device_milliseconds(self, work: Callable[[], object]) -> float:
+        """By the GPU's clock, for work that takes the host longer to launch than the GPU to do."""
+        on_host = self.milliseconds(work)
+        if self.device.type != "cuda":
+            return on_host
+        times = []
+        for _ in range(4 * self.rounds):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            # The GPU spins, for longer than the launches take, and then finds them all queued.
+            torch.cuda._sleep(int((2 * on_host + 1) * _MOST_CYCLES_A_MILLISECOND))
+            start.record()
+            work()
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end))
+        return median(times)
 
     def _wait(self) -> None:
         if self.device.type == "cuda":

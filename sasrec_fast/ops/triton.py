@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -187,6 +188,9 @@ class TritonBackend(NativeBackend):
         variant = StepVariant.of(config, settings, weights.items.device)
         with memory_advice():
             fused = self._can_update(weights) and _passes(self.lenient, self.checks, variant)
+            if not fused and settings.precision == "fp16":
+                # Op by op it is the mean loss that is differentiated, whose gradients float16 would lose.
+                settings = replace(settings, precision="fp32")
             return (TritonStepper if fused else Stepper)(self, weights, config, settings, events)
 
     def _can_update(self, weights: Weights) -> bool:

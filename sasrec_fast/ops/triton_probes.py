@@ -103,10 +103,13 @@ class StepVariant(_Checked):
         objective: Objective = replace(settings.objective, negatives=min(settings.objective.negatives, 9))
         # A large epsilon makes the update smooth in the gradient; a small temperature would magnify rounding.
         objective = replace(objective, temperature=max(objective.temperature, 0.5))
-        small = StepSettings(
-            objective=objective, adam=replace(settings.adam, eps=0.1), precision=settings.precision
-        )
-        return cls(replace(config, items=1, max_len=1, blocks=min(config.blocks, 2), eps=1e-3), small, device)
+        # Under a small clip the update would be lost in the weights' own rounding.
+        adam = replace(settings.adam, eps=0.1, clip=float(settings.adam.clip > 0))
+        small = StepSettings(objective=objective, adam=adam, precision=settings.precision)
+        # An output table's gradient follows the input table's, whose rows thus decide its alignment.
+        items = 1 if config.tied_output else 4 + config.items % 4
+        config = replace(config, items=items, max_len=1, blocks=min(config.blocks, 2), eps=1e-3)
+        return cls(config, small, device)
 
     def __str__(self) -> str:
         return f"the fused step at width {self.config.dim} in {self.precision} on {self.device}"
@@ -124,6 +127,7 @@ class StepVariant(_Checked):
         settings = replace(self.settings, precision="fp32") if exact else self.settings
         # Lazy Adam visits rows by id only where the catalogue outnumbers a step's ids.
         items = max(items, 2000) if settings.adam.lazy and settings.objective.loss != "softmax" else items
+        items += 0 if self.config.tied_output else (self.config.items - items) % 4
         config = replace(self.config, items=items, max_len=max(lengths))
         samples = Samples(torch.float32, torch.float32, config.dim, 1, lengths, items)
         weights, plan = placed(samples.weights(config), self.device, exact), samples.plan(len(lengths))
@@ -217,5 +221,7 @@ def _plain_state(device: torch.device) -> Iterator[None]:
         torch.enable_grad(),
         torch.autocast(device.type, enabled=False),
         torch.device("cpu"),
+        # Activation checkpointing would take the check's tensors for its own, and start it again.
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
     ):
         yield

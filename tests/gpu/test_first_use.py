@@ -1,10 +1,13 @@
 """A wrong kernel, a failed compile or a bad graph must never reach a user unannounced."""
 
+import inspect
 import warnings
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from sasrec_fast import Objective, SASRecConfig
 from sasrec_fast.config import AdamSettings
@@ -41,10 +44,10 @@ def normed(backend, dim=6):
     return backend.layer_norm(x, Affine(torch.ones(dim), torch.zeros(dim)), 1e-5)
 
 
-def trained(backend):
+def trained(backend, settings=SETTINGS):
     samples = Samples(torch.float32, torch.float32, 6, 1, (5, 3, 2, 4, 1, 5), 20)
     weights, plan = samples.weights(CONFIG), samples.plan(2)
-    stepper = backend.stepper(weights, CONFIG, SETTINGS, plan.windows.values)
+    stepper = backend.stepper(weights, CONFIG, settings, plan.windows.values)
     return stepper, (stepper.run(plan), weights)
 
 
@@ -72,6 +75,54 @@ def test_the_check_also_runs_under_torch_compile(monkeypatch):
         assert torch.equal(compiled(), normed(Backend()))
 
 
+def test_the_check_also_runs_under_activation_checkpointing():
+    def gradient(backend):
+        x = torch.arange(12.0).view(2, 6).sin().requires_grad_()
+        norm = Affine(torch.arange(6.0), torch.zeros(6))
+        return torch.autograd.grad(
+            checkpoint(backend.layer_norm, x, norm, 1e-5, use_reentrant=False).sum(), x
+        )
+
+    torch.testing.assert_close(gradient(BY_NAME), gradient(Backend()))
+
+
+def test_a_small_clip_raises_no_false_alarm():
+    stepper, _ = trained(BY_NAME, replace(SETTINGS, adam=AdamSettings(clip=1e-5)))
+    assert isinstance(stepper, triton_step.TritonStepper)
+
+
+@pytest.mark.parametrize("items", range(3000, 3004))
+@pytest.mark.parametrize(
+    ("changes", "objective"),
+    [
+        ({}, Objective()),
+        ({"dim": 15, "heads": 3, "blocks": 3, "tied_output": False}, Objective("gbce", 20)),
+        ({"tied_output": False}, Objective("sampled-softmax", 64, sampling="in-batch", sharing="batch")),
+    ],
+)
+def test_a_step_launches_only_variants_that_its_check_launched(monkeypatch, items, changes, objective):
+    launched = set()
+
+    def specialised(name, value):
+        if name.endswith("_ptr"):
+            return value.dtype, value.data_ptr() % 16 == 0
+        return (value == 1, value % 16 == 0) if name.endswith("width") else type(value)
+
+    def note(run, kernel, grid, *arguments, TILE=None):
+        launched.add((kernel, TILE, *map(specialised, inspect.signature(kernel.fn).parameters, arguments)))
+
+    monkeypatch.setattr(Run, "launch", note)
+    config = SASRecConfig(items, max_len=7, **changes)
+    settings = StepSettings(objective=objective, adam=AdamSettings(lazy=True), precision="bf16")
+    variant = triton_probes.StepVariant.of(config, settings, torch.device("cpu"))
+    variant.results(TritonBackend(), False, triton_probes.LENGTHS, triton_probes.ITEMS)
+    checked = set(launched)
+    samples = Samples(torch.float32, torch.float32, config.dim, 1, (7, 2, 4), items)
+    plan = samples.plan(2)
+    TritonBackend().stepper(samples.weights(config), config, settings, plan.windows.values).run(plan)
+    assert checked and launched == checked
+
+
 def test_checks_leave_the_random_generator_alone():
     before = torch.get_rng_state()
     trained(BY_NAME)
@@ -92,12 +143,14 @@ def test_a_bad_kernel_raises_by_name_and_is_replaced_under_auto(monkeypatch, fun
     normed(AUTO)  # warns once
 
 
-def test_a_bad_step_trains_op_by_op(monkeypatch):
-    monkeypatch.setattr(triton_step, "add_loss", skewed(triton_step.add_loss))
+@pytest.mark.parametrize(("precision", "plant"), [("fp32", skewed), ("fp16", broken)])
+def test_a_bad_step_trains_op_by_op(monkeypatch, precision, plant):
+    """In float32 both times: op by op, float16 would need a loss scale."""
+    monkeypatch.setattr(triton_step, "add_loss", plant(triton_step.add_loss))
     with pytest.raises(BackendError, match="fused step"):
-        trained(BY_NAME)
+        trained(BY_NAME, replace(SETTINGS, precision=precision))
     with pytest.warns(FallbackWarning, match="fused step"):
-        stepper, result = trained(AUTO)
+        stepper, result = trained(AUTO, replace(SETTINGS, precision=precision))
     assert type(stepper) is Stepper
     torch.testing.assert_close(result, trained(Backend())[1], rtol=1e-4, atol=1e-5)
 

@@ -3,12 +3,16 @@
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
+import torch.nn.functional as F
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
-from benchmarks.gpu_check import accuracy, runner
+from benchmarks.gpu_check import accuracy, runner, timing
 from benchmarks.gpu_check.workload import Workload
+from sasrec_fast import ReferenceSASRec, SASRecConfig
 from sasrec_fast.kernels.gpu import layer_norm
 
 pytestmark = pytest.mark.usefixtures("interpreter")
@@ -45,6 +49,24 @@ def test_a_wrong_or_unsteady_kernel_fails(monkeypatch, factors, figure):
     checks = accuracy.kernels(Workload(tiny=True), "fp32")
     (row,) = rows_of(check for check in checks if check[0].startswith("layer_norm"))
     assert not row["ok"] and row[figure] == pytest.approx(factors[1] - 1, rel=0.05)
+
+
+def test_the_fused_rival_gives_the_same_states_from_heads_that_fused_kernels_take():
+    model, ids = ReferenceSASRec(SASRecConfig(9, 50, max_len=4)).eval(), torch.tensor([[0, 3, 1, 7]])
+    expected = model(ids)
+    with (
+        mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as stock,
+        timing.fused_attention(ids.device),
+    ):
+        torch.testing.assert_close(model(ids), expected)
+    assert stock.call_args.args[0].shape[-1] == 56
+
+
+def test_an_installed_package_called_benchmarks_does_not_hide_ours(tmp_path):
+    (tmp_path / "benchmarks").mkdir()
+    (tmp_path / "benchmarks" / "__init__.py").touch()
+    code = f"import sys; sys.path.append({str(tmp_path)!r}); import benchmarks.gpu_check"
+    assert runner.run_process([sys.executable, "-S", "-c", code], 99)["failure"] is None
 
 
 def test_a_failed_check_hides_no_other():

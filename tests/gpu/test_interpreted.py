@@ -27,9 +27,9 @@ def test_the_command_line_trains_as_on_the_torch_back_end(tmp_path):
     write_csv(generate(Shape(5, 20, 35, shortest=5, longest=9)), tmp_path / "log.csv")
 
     def train(backend):
-        flags = "--preset paper-dense --dim 10 --max-len 6 --batch-size 4 --epochs 2 --eval-every 2 --seed 3 --json"
+        flags = "--preset paper-dense --dim 10 --max-len 6 --batch-size 4 --epochs 2 --eval-every 2"
         paths = [str(tmp_path / "log.csv"), "--out", str(tmp_path / backend)]
-        result = CliRunner().invoke(main, ["train", *paths, "--backend", backend, *flags.split()])
+        result = CliRunner().invoke(main, ["train", *paths, "--json", "--backend", backend, *flags.split()])
         assert result.exit_code == 0, result.output
         return json.loads(result.stdout)
 
