@@ -6,7 +6,8 @@ little-endian and each starting on a multiple of 64 bytes.
 
 import json
 import os
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -66,11 +67,9 @@ def save_prepared(log: Log, path: Path) -> None:
     }
     sizes = {name: len(array) for name, array in arrays.items()} | {"train_items": int(lengths.sum())}
     pieces: dict[str, Iterable[np.ndarray]] = {name: [array] for name, array in arrays.items()}
-    pieces["train_items"] = (
-        histories.select(slice(first, last)).head(lengths[first:last]).items
-        for first, last in blocks_of(histories.offsets)
-    )
+    pieces["train_items"] = _training_items(histories)
     facts = {"version": VERSION, "sizes": sizes, "fingerprint": log.fingerprint, "report": asdict(log.report)}
+    facts["checksum"] = _checksum(_training_items(histories), arrays["times"])
     header = json.dumps(facts).encode()
     with replacing(path) as file:
         file.write(MAGIC + len(header).to_bytes(8, "little") + header)
@@ -80,8 +79,22 @@ def save_prepared(log: Log, path: Path) -> None:
                 file.write(np.ascontiguousarray(piece, kind).data)
 
 
+def _training_items(histories: Histories) -> Iterator[np.ndarray]:
+    lengths = training_lengths(histories)
+    for first, last in blocks_of(histories.offsets):
+        yield histories.select(slice(first, last)).head(lengths[first:last]).items
+
+
+def _checksum(train_items: Iterable[np.ndarray], times: np.ndarray) -> int:
+    """Of the two arrays that a log's fingerprint leaves out."""
+    total = zlib.crc32(np.ascontiguousarray(times, _TYPES["times"]).data)
+    for piece in train_items:
+        total = zlib.crc32(np.ascontiguousarray(piece, _TYPES["train_items"]).data, total)
+    return total
+
+
 def load_prepared(path: Path) -> Log:
-    """Checks the whole file against its fingerprint, so that no damaged index reaches native code."""
+    """Checks every array, so that no damage is trained on, and no bad index reaches native code."""
     mapped = np.asarray(np.memmap(path, np.uint8, "r"))
     start = len(MAGIC) + 8
     end = start + int.from_bytes(mapped[len(MAGIC) : start], "little")
@@ -128,6 +141,8 @@ def _checked_log(mapped: np.ndarray, end: int, facts: dict[str, Any], path: Path
     )
     if log.fingerprint != facts["fingerprint"]:
         raise ValueError("its contents do not match its fingerprint")
+    if "checksum" in facts and facts["checksum"] != _checksum([train.items], arrays["times"]):
+        raise ValueError("its times or training events do not match their checksum")
     if len(users) != len(histories) or len(arrays["times"]) not in (0, histories.events):
         raise ValueError("its arrays disagree in size")
     histories.check(len(items))

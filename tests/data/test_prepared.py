@@ -102,3 +102,15 @@ def test_only_a_prepared_log_is_replaced(stored, write, by_user):
     for other in (source, stored.parent):
         with pytest.raises(InputError, match="left alone"):
             prepare(source, other)
+
+
+@pytest.mark.parametrize("array", ["times", "training events"])
+def test_damage_that_leaves_every_index_valid_is_noticed(array, write, tmp_path):
+    rows = "".join(f"u,{item},{time}\n" for time, item in enumerate("abcdef", 100))
+    log = prepare(write("user,item,time\n" + rows), tmp_path / "whole.log")
+    values = log.times if array == "times" else log.stored_train.items
+    whole, part = (tmp_path / "whole.log").read_bytes(), values.tobytes()
+    start = whole.rindex(part)
+    damaged = whole[:start] + values[::-1].tobytes() + whole[start + len(part) :]
+    with pytest.raises(InputError, match="do not match their checksum"):
+        read_log(write(damaged, "damaged.log"))
