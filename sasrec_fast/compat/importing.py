@@ -1,14 +1,15 @@
 """Other projects' trained models as ours."""
 
 import os
-from collections.abc import Iterable, Mapping
+import unicodedata
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..config import SASRecConfig
-from ..data.ids import Ids
+from ..data.ids import PADDING, Ids, id_text
 from ..errors import InputError, check_choice
 from ..model import SASRec
 from ..recommender import Recommender
@@ -39,8 +40,10 @@ def import_checkpoint(
         check_choice("option", option, OPTIONS)
     if isinstance(checkpoint, Mapping):
         name, saved = "the state_dict", checkpoint
-    else:
+    elif isinstance(checkpoint, str | os.PathLike):
         name, saved = os.fspath(checkpoint), read_state(checkpoint, SOURCES[source].unwrap)
+    else:
+        raise InputError(f"give a file or a state_dict, not a {type(checkpoint).__name__}")
     theirs = plain_tensors(saved, name)
     _check_project(theirs, source, name)
     ours = _renamed(theirs, SOURCES[source], name)
@@ -152,7 +155,7 @@ def _check_shapes(ours: dict[str, Tensor], config: SASRecConfig, name: str) -> N
 def _catalogue(ids: Any, items: int, name: str) -> Ids:
     if ids is None:
         return Ids.numbered(items)
-    listed = read_ids(ids) if isinstance(ids, str | os.PathLike) else list(ids)
+    listed = read_ids(ids) if isinstance(ids, str | os.PathLike) else _in_row_order(ids)
     if len(listed) == items + 1 and listed[0] in _PADDING_NAMES:
         listed = listed[1:]
     if len(listed) != items:
@@ -160,7 +163,21 @@ def _catalogue(ids: Any, items: int, name: str) -> Ids:
             f"the id list is of another catalogue: it has {len(listed):,} ids, but {name} has {items:,} "
             "items (rows after the padding row)"
         )
-    return Ids(listed)
+    # As a log's ids are read, or they would never match one.
+    texts = [unicodedata.normalize("NFC", id_text(item).strip(PADDING)) for item in listed]
+    for row, (item, text) in enumerate(zip(listed, texts, strict=True), 1):
+        if item is None or item != item or not text:
+            raise InputError(f"the id of row {row} is missing: {item!r}")
+    return Ids(texts)
+
+
+def _in_row_order(ids: Any) -> list[Any]:
+    if isinstance(ids, Mapping | Set):
+        raise InputError(
+            f"ids must be a list in the order of the item table's rows, not a {type(ids).__name__}. "
+            "For a dict from id to row, give sorted(ids, key=ids.get)"
+        )
+    return ids.tolist() if isinstance(ids, Tensor) else list(ids)
 
 
 def _some(names: Iterable[str]) -> str:

@@ -165,7 +165,7 @@ class SASRec(nn.Module):
 
     def _dropout_rate(self) -> float:
         layer: Any = self._modules["emb_dropout"]
-        return layer.p if layer.training else 0.0
+        return getattr(layer, "p", 0.0) if layer.training else 0.0  # nn.Identity has no rate
 
     def _has_own_encoder(self) -> bool:
         return getattr(self.log2feats, "__func__", None) is not _OUR_ENCODER

@@ -201,3 +201,27 @@ def test_a_folder_that_is_no_model_is_left_alone(original):
     Path("notes/mine.txt").write_text("kept")
     assert cli("import model.pth --source pmixer-2024 --heads 2 --out notes").exit_code == 1
     assert [file.name for file in Path("notes").iterdir()] == ["mine.txt"]
+
+
+def test_ids_are_stored_as_a_log_would_give_them(original):
+    rows = range(1, ITEMS + 1)
+    for given, name in ((torch.tensor(rows), str), ([f" e\u0301{row}\t" for row in rows], "\xe9{}".format)):
+        assert_scores_as(original, import_checkpoint("model.pth", "pmixer-2024", 2, ids=given), name)
+
+
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [
+        ({f"i{row}": row for row in range(ITEMS, 0, -1)}, "not a dict"),
+        (set(range(ITEMS)), "not a set"),
+        *(([*range(ITEMS - 1), gap], f"row {ITEMS} is missing") for gap in (None, " ", float("nan"))),
+    ],
+)
+def test_ids_without_an_order_or_with_a_gap_are_refused(ids, message, original):
+    with pytest.raises(InputError, match=message):
+        import_checkpoint("model.pth", "pmixer-2024", 2, ids=ids)
+
+
+def test_a_model_is_not_its_state_dict(original):
+    with pytest.raises(InputError, match="a file or a state_dict, not a SASRec"):
+        import_checkpoint(original, "pmixer-2024", 2)

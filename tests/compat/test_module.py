@@ -170,7 +170,9 @@ def test_dropout_follows_the_embedding_dropout_layer():
     assert not torch.equal(model.predict(None, SEQS, [1]), model.predict(None, SEQS, [1]))
     model.emb_dropout.p = 0.0
     assert torch.equal(model.log2feats(SEQS), build().log2feats(SEQS))
-    model.emb_dropout.p = 0.25
+    model.emb_dropout = torch.nn.Identity()
+    assert torch.equal(model.log2feats(SEQS), build().log2feats(SEQS))
+    model.emb_dropout = torch.nn.Dropout(0.25)
     assert torch.equal(*(seeded.log2feats(SEQS) for seeded in reseeded(model, build(dropout_rate=0.25))))
 
 
