@@ -97,6 +97,18 @@ def case(benchmark, request, threads, tiny):
     benchmark.skipped = not case.timed  # or it warns about a case that only reports a figure
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A case that fails, even after its timing, leaves no figures behind."""
+    rows = item.config.stash[_ROWS]
+    before = len(rows)
+    try:
+        return (yield)
+    except BaseException:
+        del rows[before:]
+        raise
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
     if not config.stash.get(_ROWS, None):

@@ -3,6 +3,8 @@
 Dropout is off, which lets PyTorch use its own fused attention.
 """
 
+import time
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -57,6 +59,8 @@ def scores_case(lengths, config, random):
         "inputs": [random(tokens, config.dim), random(config.items + 1, config.dim)],
         "ours": lambda hidden, table: sampled_scores(hidden, table, ids),
         "stock": lambda hidden, table: (rows_of(table, ids) @ hidden[..., None])[..., 0],
+        # The compiler can fuse the gather into this form, where a batched product needs all the rows stored.
+        "for_compiler": lambda hidden, table: (rows_of(table, ids) * hidden[:, None]).sum(2),
         "flops": 2 * ids.numel() * config.dim,
     }
 
@@ -76,9 +80,9 @@ def test_op(case, dense, name, direction, who, device, tiny):
     )
     upstream = torch.randn_like(op["ours"](*op["inputs"]))
 
-    def contender(who):
+    def contender(who, form="stock"):
         """Its forward and backward passes, and what turns their results into packed ones."""
-        function = op["ours" if who == OURS else "stock"]
+        function = op["ours" if who == OURS else form]
         if who == "compiled PyTorch":
             function = torch.compile(function, dynamic=False, backend="eager" if tiny else "inductor")
         into, back = (
@@ -99,8 +103,21 @@ def test_op(case, dense, name, direction, who, device, tiny):
     def answer(forward, backward, back):
         return [back(tensor) for tensor in (forward(), *backward())]
 
-    forward, backward, back = contender(who)
+    def best_seconds(passes):
+        laps = []
+        for _ in range(3):
+            for part, run in zip(("forward", "backward"), passes, strict=False):
+                start = time.perf_counter()
+                run()
+                if device == "cuda":
+                    torch.cuda.synchronize()
+                laps += [time.perf_counter() - start] * (part == direction)
+        return min(laps)
+
     try:
+        forward, backward, back = passes = contender(who)
+        if who == "compiled PyTorch" and "for_compiler" in op:  # the rival gets whichever is faster
+            forward, backward, back = min(passes, contender(who, "for_compiler"), key=best_seconds)
         found = answer(forward, backward, back)
     except torch._dynamo.exc.BackendCompilerFailed as error:
         pytest.skip(f"torch.compile cannot run here: {str(error).splitlines()[0]}")

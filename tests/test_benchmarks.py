@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -52,3 +53,15 @@ def test_every_case_runs_on_tiny_data(tmp_path):
     assert {"training", "losses", "shapes", "ranking", "kernels", "memory"} <= set(result["tables"])
     assert len(result["tables"]["headline"]["rows"]) == 6
     assert "the figures mean nothing" in done.stdout
+
+
+def test_a_case_that_fails_leaves_no_figures(harness):
+    from benchmarks import conftest
+
+    rows = ["an earlier figure"]
+    hook = conftest.pytest_runtest_call(SimpleNamespace(config=SimpleNamespace(stash={conftest._ROWS: rows})))
+    next(hook)
+    rows.append("the time of a wrong answer")
+    with pytest.raises(AssertionError):
+        hook.throw(AssertionError())
+    assert rows == ["an earlier figure"]
