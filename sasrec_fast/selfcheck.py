@@ -12,7 +12,7 @@ from .model import SASRec
 from .ops.choice import load
 from .packed import Batch
 from .reference import ReferenceSASRec
-from .training.models import own_randomness
+from .training.models import own_randomness, seed_generators
 
 _CONFIG = SASRecConfig(items=60, dim=50, heads=2, max_len=40, dropout=0.0)
 _LENGTHS = (40, 1, 17, 33, 8)
@@ -42,7 +42,7 @@ def examine(name: str) -> dict[str, Any]:
 def largest_error(backend: str, device: torch.device) -> float:
     """Among states, loss and gradients, each relative to its largest exact value."""
     with own_randomness():
-        torch.manual_seed(0)
+        seed_generators(0)
         reference, network = ReferenceSASRec(_CONFIG), SASRec(_CONFIG, backend)
         real = torch.arange(_CONFIG.max_len, 0, -1) <= torch.tensor(_LENGTHS)[:, None]
         inputs, targets = (torch.randint(1, _CONFIG.items + 1, real.shape) * real for _ in range(2))

@@ -20,7 +20,7 @@ from .checkpoint import Checkpoint, Progress, State, fingerprint
 from .distributed import check_agreement
 from .events import Callback, Epoch, Event, Started, Steps
 from .interrupts import deferred_interrupt
-from .models import all_finite, own_randomness, stock_modes
+from .models import all_finite, own_randomness, seed_generators, stock_modes
 from .outcome import DivergedError, Outcome
 from .schedule import epoch_rates
 
@@ -43,7 +43,11 @@ def train(
     """
     run = _Run(learner, split, callbacks, team, checkpoint, last_epoch or learner.settings.epochs)
     try:
-        with own_randomness(), stock_modes(), deferred_interrupt(checkpoint is not None) as interrupt:
+        with (
+            own_randomness(learner.device),
+            stock_modes(),
+            deferred_interrupt(checkpoint is not None) as interrupt,
+        ):
             stopped = run.train(interrupt)
     finally:
         learner.end()
@@ -103,7 +107,7 @@ class _Run:
         learner, progress, epoch = self.learner, self.progress, len(self.progress.epochs) + 1
         started = time.perf_counter()
         random = np.random.default_rng([self.settings.seed, epoch])
-        torch.manual_seed(int(random.integers(2**62)))
+        seed_generators(int(random.integers(2**62)), learner.device)
         rates = epoch_rates(self.settings, epoch, learner.plan_epoch(random))
         first = _copy(self.weights) if progress.best_score <= 0 and self.size <= _SPARE_COPY_BYTES else {}
         progress.train_seconds += time.perf_counter() - started

@@ -11,6 +11,8 @@ from ..learner import Learner
 from ..settings import MODELS, SETTING_TYPES, Settings
 from .sasrec import SASRecLearner
 
+_CPU = torch.device("cpu")
+
 
 def learner_class(model: str) -> type[Learner]:
     check_choice("model", model, MODELS)
@@ -31,7 +33,7 @@ def make_learner(settings: Settings, items: int, users: int) -> Learner:
     """With first weights that follow from `settings.seed`."""
     check_device(settings.device)
     with own_randomness(), stock_modes():
-        torch.manual_seed(settings.seed)
+        seed_generators(settings.seed)  # first weights are drawn on the CPU
         return learner_class(settings.model)(settings, items, users)
 
 
@@ -58,10 +60,19 @@ def all_finite(state: Mapping[str, torch.Tensor]) -> bool:
 
 
 @contextmanager
-def own_randomness() -> Iterator[None]:
-    """Leaves the caller's CPU generator as it was."""
-    with torch.random.fork_rng(devices=[]):
+def own_randomness(device: torch.device = _CPU) -> Iterator[None]:
+    """Leaves the caller's generators for the CPU and for `device` as they were."""
+    others = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(others, device_type=device.type if others else "cuda"):
         yield
+
+
+def seed_generators(seed: int, device: torch.device = _CPU) -> None:
+    """The CPU's and that of `device`. torch.manual_seed would also reset those of all the caller's GPUs."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        state = torch.Generator(device).manual_seed(seed).get_state()
+        torch.get_device_module(device.type).set_rng_state(state, device)
 
 
 @contextmanager

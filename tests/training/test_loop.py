@@ -12,7 +12,7 @@ from sasrec_fast.settings import Settings
 from sasrec_fast.training import capacity, loop
 from sasrec_fast.training.checkpoint import Checkpoint
 from sasrec_fast.training.events import Epoch, Steps
-from sasrec_fast.training.models import make_learner
+from sasrec_fast.training.models import make_learner, own_randomness, seed_generators
 from sasrec_fast.training.outcome import DivergedError
 from sasrec_fast.training.presets import resolve
 
@@ -45,6 +45,24 @@ def test_the_seed_alone_decides_the_weights(monkeypatch, capsys):
     monkeypatch.setattr(loop, "_PIECE_SECONDS", 0)
     assert torch.equal(bits(run()[0]), first)
     assert capsys.readouterr() == ("", "")
+
+
+def test_a_run_on_the_cpu_reseeds_no_gpu(monkeypatch):
+    seeds = []
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", seeds.append)
+    run(epochs=1)
+    assert not seeds
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_is_seeded_for_the_run_and_then_left_as_it_was():
+    before, device, draws = torch.cuda.get_rng_state(), torch.device("cuda"), []
+    for seed in (1, 1, 2):
+        with own_randomness(device):
+            seed_generators(seed, device)
+            draws.append(torch.rand(4, device=device).tolist())
+    assert draws[0] == draws[1] != draws[2]
+    assert torch.equal(torch.cuda.get_rng_state(), before)
 
 
 def test_the_best_epoch_on_validation_is_kept_and_test_is_scored_once(monkeypatch):
