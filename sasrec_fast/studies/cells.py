@@ -29,11 +29,21 @@ class Cell(NamedTuple):
     memory_limit: int | None  # bytes
 
 
+def process_context() -> Any:
+    """On Linux a cell starts with PyTorch imported, and with what its optimizers import.
+
+    This package must not be among them: kernels that were loaded before a fork keep to one thread after it.
+    """
+    if sys.platform != "linux":
+        return multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torch._dynamo"])
+    return context
+
+
 def measure(cell: Cell) -> dict[str, Any]:
     """`status` and, if that is done, `seconds` an epoch, `steps` an epoch and `memory` in bytes."""
-    context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
-    if sys.platform == "linux":  # each cell then starts with its imports done; optimizers need the last
-        context.set_forkserver_preload([__name__, "torch._dynamo"])
+    context = process_context()
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_work, args=(cell, sender), daemon=True)
     try:

@@ -114,12 +114,12 @@ def _lines(axes: Any, panel: Lines, places: dict[str, int]) -> dict[str, Any]:
         if wanted and handles:
             scale("log")
             low, high = axis.get_view_interval()
-            axis.set_major_locator(LogLocator(subs=(1,) if high > 60 * low else (1, 2, 5)))
+            axis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
             axis.set_major_formatter(FuncFormatter(_short))
             axis.set_minor_formatter(NullFormatter())
     grid = sorted({x for line in panel.lines for x in line.x})
     if handles and len(grid) <= 8 and all(isinstance(x, int) for x in grid):
-        axes.set_xticks(grid, [_short(x) for x in grid])
+        axes.set_xticks(grid, [_short(x) for x in grid], rotation=45 if panel.log_x and len(grid) > 5 else 0)
         axes.xaxis.set_minor_locator(NullLocator())
     return handles
 

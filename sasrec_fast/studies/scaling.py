@@ -10,6 +10,7 @@ import torch
 from ..data import Histories
 from ..settings import SASREC_MODELS
 from ..training.capacity import free_memory
+from ..training.presets import LAZY_FROM
 from .cells import Cell, measure
 from .lab import Lab
 from .machine import describe
@@ -82,7 +83,8 @@ def run(lab: Lab) -> Result:
             ),
             f"An exponent is the slope of a line through the logarithms of the {_FITTED_POINTS} largest "
             "sizes that ran. O(n^2 d + n d^2) leaves out the optimizer: dense Adam adds time in proportion "
-            "to the items, every step.",
+            f"to the items, every step. From {LAZY_FROM:,} items the fused SASRec updates only the rows that "
+            "a step touched, as in `train`; of the others, only GRU4Rec+ does.",
         ]
     if lengths:
         parts += _table_v(lab, lengths)
@@ -121,6 +123,8 @@ def _job(lab: Lab, model: str, axis: str, value: int) -> Job | None:
         return None
     if axis == "length" and model not in ("caser", "gru4rec"):  # which read histories of any length
         return lab.job(model, max_len=value, batch_size=_LENGTH_BATCH)
+    if axis == "items" and model == "sasrec" and "lazy_adam" not in lab.options.settings:  # as `train` would
+        return lab.job(model, lazy_adam=value >= LAZY_FROM and lab.base.loss != "softmax")
     return lab.job(model, **({axis: value} if axis in ("dim", "blocks", "batch_size") else {}))
 
 

@@ -42,7 +42,7 @@ def run(lab: Lab) -> Result:
     sasrecs = {label: field[model] for model, label in SASRECS.items() if model in field}
     rivals, entrants = [field[model] for model in RIVALS if model in field], list(field.values())
     metric = f"validation NDCG@10 ({lab.base.select})"
-    per_epoch, to_quality = _per_epoch(sasrecs, rivals), _to_quality(sasrecs, rivals)
+    per_epoch, (to_quality, known) = _per_epoch(sasrecs, rivals), _to_quality(sasrecs, rivals)
     curves = [(e.name, *point) for model, e in field.items() if model in runs for point in e.run.curve]
     parts: list[Table | Figure] = [
         _epochs(entrants),
@@ -62,7 +62,8 @@ def run(lab: Lab) -> Result:
         if lab.options.full
         else "The PyTorch SASRecs compute the same function as the fused one, so they use its curve. "
         "--full trains them.",
-        f"SASRec is validated every {lab.base.eval_every} epochs, which rounds its times to quality up.",
+        f"Times to quality are rounded up to a validation: every {lab.base.eval_every} epochs for SASRec and "
+        "the whole-sequence GRU, and every epoch for Caser and GRU4Rec+. That matters where epochs are few.",
         "Padded PyTorch against a rival shows the architecture as it is usually written, and tuned PyTorch "
         "the architecture with equal care on both sides: all those are stock PyTorch. The fused column adds "
         "our kernels.",
@@ -75,8 +76,8 @@ def run(lab: Lab) -> Result:
         + "; Caser and GRU4Rec+ on every event.",
     ]
     findings = [
-        *_verdicts("An epoch", per_epoch, sasrecs),
-        *_verdicts("To equal quality", to_quality, sasrecs),
+        *_verdicts("An epoch", per_epoch, {}),
+        *_verdicts("To equal quality", to_quality, known),
     ]
     return Result("Speed: is SASRec an order of magnitude faster?", findings, parts, method)
 
@@ -115,10 +116,12 @@ def _per_epoch(sasrecs: dict[str, Entrant], rivals: Sequence[Entrant]) -> Table:
     return Table("per-epoch", "How much faster an epoch of SASRec is", columns, rows, caption)
 
 
-def _to_quality(sasrecs: dict[str, Entrant], rivals: Sequence[Entrant]) -> Table:
+def _to_quality(sasrecs: dict[str, Entrant], rivals: Sequence[Entrant]) -> tuple[Table, dict[str, float]]:
+    """Also, for each rival, the share of its epochs that it is known to have needed."""
     columns = {"rival": "text", "NDCG@10": "metric", "rival's epochs": "count", "SASRec's epochs": "count"}
     columns |= {"rival's s": "amount", "fused s": "amount"} | dict.fromkeys(sasrecs, "ratio")
-    fused = sasrecs["fused"]
+    columns |= {"fused, at least": "ratio"}
+    fused, known = sasrecs["fused"], {}
     rows: list[list[Any]] = []
     for rival in rivals:
         peaks = (rival.run.best_validation, fused.run.best_validation)
@@ -126,21 +129,18 @@ def _to_quality(sasrecs: dict[str, Entrant], rivals: Sequence[Entrant]) -> Table
             rows.append([rival.name, *[None] * (len(columns) - 1)])
             continue
         level = _FINISH * min(peaks[0], peaks[1])
-        seconds = rival.seconds_to(level)
+        epochs, seconds = rival.epochs_to(level) or 1, rival.seconds_to(level)
+        known[rival.name] = max((e for e, _ in rival.run.curve if e < epochs), default=0) / epochs
         ratios = [_ratio(seconds, sasrec.seconds_to(level)) for sasrec in sasrecs.values()]
-        rows.append(
-            [
-                rival.name,
-                level,
-                rival.epochs_to(level),
-                fused.epochs_to(level),
-                seconds,
-                fused.seconds_to(level),
-                *ratios,
-            ]
-        )
-    caption = f"Each race ends at {_FINISH:.0%} of the lower of the two models' best validation scores."
-    return Table("to-quality", "How much sooner SASRec reaches the same quality", columns, rows, caption)
+        race = [level, epochs, fused.epochs_to(level), seconds, fused.seconds_to(level)]
+        rows.append([rival.name, *race, *ratios, ratios[-1] and ratios[-1] * known[rival.name]])
+    caption = (
+        f"Each race ends at {_FINISH:.0%} of the lower of the two models' best validation scores. "
+        "'At least' supposes that the rival arrived just after its previous validation."
+    )
+    return Table(
+        "to-quality", "How much sooner SASRec reaches the same quality", columns, rows, caption
+    ), known
 
 
 def _levels(entrants: Sequence[Entrant]) -> Table:
@@ -173,19 +173,16 @@ def _figure(entrants: Sequence[Entrant], trained: Sequence[Entrant], metric: str
     return Figure("curves", "Quality against training time", panels, "The horizontal axes are logarithmic.")
 
 
-def _verdicts(measure: str, table: Table, sasrecs: dict[str, Entrant]) -> list[str]:
+def _verdicts(measure: str, table: Table, known: dict[str, float]) -> list[str]:
+    """A ratio counts as 10x only if the rounding of the rival's epochs cannot have made it so."""
+    words = ("10x or more against", "perhaps 10x against", "under 10x against", "slower than")
     lines = []
-    for column, label in enumerate(sasrecs, -len(sasrecs)):
-        groups: dict[str, list[str]] = {
-            "10x or more against": [],
-            "faster, but under 10x, against": [],
-            "slower than": [],
-        }
-        for row in table.rows:
+    for column, label in enumerate(table.columns):
+        groups: dict[str, list[str]] = {phrase: [] for phrase in words}
+        for row in table.rows if label in SASRECS.values() else ():
             if (ratio := row[column]) is not None:
-                list(groups.values())[(ratio < 10) + (ratio < 1)].append(
-                    f"{row[0]} ({as_text(ratio, 'ratio')})"
-                )
-        if said := [f"{words} {' and '.join(names)}" for words, names in groups.items() if names]:
+                phrase = words[(ratio * known.get(row[0], 1) < 10) + (ratio < 10) + (ratio < 1)]
+                groups[phrase].append(f"{row[0]} ({as_text(ratio, 'ratio')})")
+        if said := [f"{phrase} {' and '.join(names)}" for phrase, names in groups.items() if names]:
             lines.append(f"{measure}, {label} SASRec: {'; '.join(said)}.")
     return lines

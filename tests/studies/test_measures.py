@@ -15,6 +15,7 @@ from sasrec_fast.model import SASRec
 from sasrec_fast.settings import Settings
 from sasrec_fast.studies import timing
 from sasrec_fast.studies.attending import Affinity, Recency, each_map, uniform
+from sasrec_fast.studies.cells import process_context
 from sasrec_fast.studies.plots import drawable
 from sasrec_fast.studies.runs import Job
 from sasrec_fast.studies.scaling import exponent, reshaped
@@ -62,6 +63,11 @@ def test_part_of_an_epoch_is_scaled_up_but_its_planning_is_not(monkeypatch, limi
     lap = watch.lap(limit)
     assert lap.seconds == pytest.approx(2 + 100 / 8)
     assert lap.share == pytest.approx({0: 0.01, 1: 0.09, math.inf: 1}[limit])
+
+
+def test_a_cell_loads_the_kernels_after_its_fork_and_so_keeps_its_threads():
+    with process_context().Pool(1) as pool:
+        assert not pool.apply(eval, ["'sasrec_fast.ops.choice' in __import__('sys').modules"])
 
 
 @pytest.mark.parametrize("padding", PADDINGS)

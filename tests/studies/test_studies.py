@@ -110,6 +110,9 @@ def test_speed_multiplies_epochs_by_their_time_and_times_only_once(shop):
         for column, model in (("fused", "SASRec"), ("tuned PyTorch", "SASRec, tuned PyTorch")):
             ours = seconds[model] * int(row["SASRec's epochs"])
             assert float(row[column]) == pytest.approx(theirs / ours, rel=1e-4)
+        before = int(row["rival's epochs"]) - (4 if rival.startswith("GRU,") else 1)
+        least = seconds[rival] * before / float(row["fused s"])
+        assert float(row["fused, at least"]) == pytest.approx(least, rel=1e-4)
     assert shop.study("speed")["tables"] == summary["tables"]
     assert "timing" not in shop.progress
     shop.study("speed", "--timing", "skip", "--model", "caser")
