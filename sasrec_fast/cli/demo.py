@@ -14,6 +14,7 @@ _SETTINGS: dict[str, Any] = {
     "dim": 32,
     "max_len": 20,
     "dropout": 0.1,
+    "scores": "dot",
     "loss": "softmax",
     "batch_size": 64,
     "lr": 0.01,

@@ -10,9 +10,8 @@ Values = dict[str, Any]
 
 # What a row leaves out is `Settings`' default, which is the paper's.
 _PAPER: Values = {"select": "sampled", "eval_every": 5}
-_BEST: Values = {
+_SOFTMAX: Values = {
     "loss": "sampled-softmax",
-    "negatives": 256,
     "schedule": "linear",
     "warmup": 0.05,
     "clip": 5.0,
@@ -20,13 +19,36 @@ _BEST: Values = {
     "patience": 0,
     "eval_every": 5,
 }
+# Chosen on validation data: docs/presets.md has the comparisons.
+_DENSE: Values = _SOFTMAX | {
+    "dim": 64,
+    "max_len": 200,
+    "dropout": 0.2,
+    "negatives": 256,
+    "batch_size": 32,
+    "lr": 4e-3,
+    "epochs": 150,
+}
+_SPARSE: Values = _SOFTMAX | {
+    "dim": 128,
+    "blocks": 1,
+    "max_len": 50,
+    "dropout": 0.5,
+    "wiring": "pre",
+    "scores": "cosine",
+    "temperature": 0.07,
+    "negatives": 1024,
+    "sharing": "batch",
+    "batch_size": 256,
+    "lr": 3e-3,
+    "weight_decay": 0.1,
+    "epochs": 20,
+}
 PRESETS: dict[str, Values] = {
-    "paper-dense": _PAPER | {"max_len": 200, "dropout": 0.2, "epochs": 600, "patience": 100},
+    "paper-dense": _PAPER | {"max_len": 200, "dropout": 0.2, "epochs": 300, "patience": 100},
     "paper-sparse": _PAPER | {"max_len": 50, "dropout": 0.5, "epochs": 600, "patience": 100},
-    "best-dense": _BEST
-    | {"dim": 64, "max_len": 200, "dropout": 0.2, "batch_size": 32, "lr": 4e-3, "epochs": 150},
-    "best-sparse": _BEST
-    | {"dim": 128, "max_len": 50, "dropout": 0.5, "batch_size": 128, "lr": 2e-3, "epochs": 60},
+    "best-dense": _DENSE,
+    "best-sparse": _SPARSE,
 }
 PRESET_NAMES = ("auto", *PRESETS)
 
@@ -35,6 +57,7 @@ DENSE_FROM = 40  # training events a user
 REPEATS_COMMON_FROM = 0.1  # the share of training events that repeat one of the same user's
 LAZY_FROM = 100_000  # items
 _AUTO_TARGETS = 45_000_000  # how many `auto` trains on in all: a few minutes on 2 cores
+_AUTO_LEAST_STEPS = 1500
 # Validation and test each score a sample of users where users * items is above these.
 _VALIDATION_PAIRS, _TEST_PAIRS = 2_000_000_000, 20_000_000_000
 
@@ -90,14 +113,16 @@ def check_overrides(overrides: Values) -> None:
 
 
 def auto(shape: LogShape) -> Values:
-    dense = shape.events >= DENSE_FROM * shape.users
-    values = PRESETS["best-dense" if dense else "best-sparse"] | {"dim": 64}
+    values = _DENSE if shape.events >= DENSE_FROM * shape.users else _SPARSE
     windows = max(shape.users, shape.events // values["max_len"])
-    epochs = max(2, min(values["epochs"], _AUTO_TARGETS // max(1, shape.events)))
+    # A small log still needs a few dozen steps an epoch, and a large one gains nothing from thousands.
+    batch_size = max(4, min(values["batch_size"], windows // 32), windows // 1000)
+    wanted = max(values["epochs"], min(_DENSE["epochs"], _AUTO_LEAST_STEPS * batch_size // windows))
+    epochs = max(2, min(wanted, _AUTO_TARGETS // max(1, shape.events)))
     return values | {
+        "dim": values["dim"] if epochs == wanted else _DENSE["dim"],
         "loss": "softmax" if shape.items <= 2 * values["negatives"] else values["loss"],
-        # A small log still needs a few dozen steps an epoch.
-        "batch_size": max(4, min(values["batch_size"], windows // 32)),
+        "batch_size": batch_size,
         "epochs": epochs,
         "eval_every": max(1, epochs // 10),
     }
@@ -120,7 +145,11 @@ def _implied(values: Values, overrides: Values, model: str) -> Values:
     if model in SASREC_MODELS and overrides.get("loss") in ("bce", "bpr"):
         implied = {"negatives": 1, "sampling": "uniform", "sharing": "position"}
     elif model in SASREC_MODELS and overrides.get("loss") in _MANY_NEGATIVES:
-        implied = {"negatives": max(values.get("negatives", 1), _BEST["negatives"])}
+        implied = {"negatives": max(values.get("negatives", 1), _DENSE["negatives"])}
+    # A low temperature is for cosines, and cosines are for a softmax.
+    scores = overrides.get("scores", "dot" if overrides.get("loss") in ("bce", "gbce", "bpr") else None)
+    if model in SASREC_MODELS and scores not in (None, values.get("scores", Settings.scores)):
+        implied |= {"scores": scores, "temperature": _SPARSE["temperature"] if scores == "cosine" else 1.0}
     # A short or impatient run still gets enough validations to choose among.
     gap = values.get("eval_every", Settings.eval_every)
     gap = min(gap, overrides.get("epochs", 10 * gap) // 10, overrides.get("patience") or gap)

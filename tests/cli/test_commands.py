@@ -155,7 +155,7 @@ def test_titles_stay_text(model, tmp_path):
         ("train LOG --out NEW --config NEW", 1, "No such file"),
         ("train LOG --out NEW --device cuda:99", 1, "no device cuda:99"),
         ("train LOG --out NEW --precision fp16", 1, "cannot train in fp16"),
-        ("train LOG --out NEW --negatives 1000000000 --loss gbce", 1, "needs at least"),
+        ("train LOG --out NEW --negatives 1000000000 --sharing position", 1, "needs at least"),
         ("train LOG --out NEW --from NEW", 1, "no model at"),
         ("train LOG --out LOG", 1, "is a file"),
         ("evaluate LOG MODEL", 1, "is a file"),

@@ -40,6 +40,30 @@ def test_the_rest_follows_an_override(split):
     assert resolve(split, "paper-dense", epochs=4, eval_every=0).eval_every == 0
 
 
+@pytest.mark.parametrize(
+    ("preset", "overrides", "scores", "cold"),
+    [
+        ("best-sparse", {}, "cosine", True),
+        ("best-sparse", {"scores": "dot"}, "dot", False),
+        ("best-sparse", {"loss": "bce"}, "dot", False),
+        ("best-sparse", {"loss": "softmax"}, "cosine", True),
+        ("paper-dense", {"scores": "cosine"}, "cosine", True),
+        ("paper-dense", {"scores": "cosine", "temperature": 1.0}, "cosine", False),
+    ],
+)
+def test_the_temperature_follows_the_scores(split, preset, overrides, scores, cold):
+    settings = resolve(split, preset, **overrides)
+    assert (settings.scores, settings.temperature < 1) == (scores, cold)
+
+
+@pytest.mark.parametrize("users", [50, 500, 20_000, 1_000_000])
+@pytest.mark.parametrize("length", [5, 100])
+def test_auto_takes_enough_steps_and_bounds_its_work(users, length):
+    chosen = presets.auto(presets.LogShape(users, 5000, users * length, 0.0))
+    assert chosen["epochs"] * users / chosen["batch_size"] >= 1400
+    assert chosen["epochs"] == 2 or chosen["epochs"] * users * length <= 45_000_000
+
+
 def test_a_baseline_keeps_its_own_papers_settings(split):
     assert (
         learner_class("caser").defaults.items()
