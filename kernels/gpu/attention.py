@@ -56,12 +56,12 @@ def _finite(top):
 
 @triton.jit
 def _row_dots(a_ptr, b_ptr, rows, width, head_width, TILE: tl.constexpr):
-    total = zeros(TILE)
-    for start in range(0, head_width, TILE.columns):
-        columns = start + tl.arange(0, TILE.columns)
-        a = load_part(a_ptr, rows, width, columns, head_width).to(tl.float32)
-        total += a * load_part(b_ptr, rows, width, columns, head_width).to(tl.float32)
-    return tl.sum(total, 1)
+    """Each row of a times the same row of b.
+
+    By the arithmetic of the products that it is subtracted from, so that a lone key's terms cancel exactly.
+    """
+    products = row_products(a_ptr, rows, b_ptr, rows, width, head_width, TILE)
+    return tl.sum(tl.where(rows[:, None] == rows[None, :], products, 0.0), 1)
 
 
 @kernel
