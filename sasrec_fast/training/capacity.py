@@ -47,7 +47,8 @@ def memory_needed(settings: Settings, items: int, train: Histories) -> dict[str,
 def check_memory(settings: Settings, items: int, train: Histories, processes: int = 1) -> None:
     needed, free = memory_needed(settings, items, train), free_memory(check_device(settings.device))
     if processes > 1:
-        needed["the other processes on this machine (start fewer)"] = (processes - 1) * sum(needed.values())
+        model = next(iter(needed.values()))  # each holds a whole one, but they share a step
+        needed["the other processes on this machine (start fewer)"] = (processes - 1) * model
     if free is not None and (total := sum(needed.values())) > free:
         parts = "".join(f"\n  {_size(size)} for {what}" for what, size in needed.items())
         raise InputError(

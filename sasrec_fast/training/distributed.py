@@ -6,7 +6,7 @@ import os
 import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import timedelta
 
 import numpy as np
@@ -17,7 +17,7 @@ from torch import Tensor
 from ..errors import InputError, SASRecError
 from ..learner import Processes
 from ..ops.adam import Gradients
-from .distributed_local import SharedMemory
+from .distributed_local import NoSharedMemoryError, SharedMemory
 from .models import check_device
 
 TIMEOUT_SETTING = "SASREC_FAST_PEER_TIMEOUT"
@@ -48,8 +48,9 @@ def processes(device: str = "cpu") -> Iterator["ProcessTeam | None"]:
                 cleanup.callback(dist.destroy_process_group)
             team = ProcessTeam(Collectives(), own)
             if own.type == "cpu" and sys.platform == "linux" and processes_sharing(team, "cpu") == team.size:
-                shared = SharedMemory(team.rank, team.size, team.from_first, timeout.total_seconds())
-                team = ProcessTeam(cleanup.enter_context(closing(shared)), own)
+                with suppress(NoSharedMemoryError):
+                    shared = SharedMemory(team.rank, team.size, team.from_first, timeout.total_seconds())
+                    team = ProcessTeam(cleanup.enter_context(closing(shared)), own)
         yield team
 
 

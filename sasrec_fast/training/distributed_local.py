@@ -15,6 +15,10 @@ import torch
 from torch import Tensor
 
 
+class NoSharedMemoryError(Exception):
+    """Raised on every rank if rank 0 cannot set it up, so that all fall back together."""
+
+
 class SharedMemory:
     """Every other rank has a socket to rank 0. It orders their turns, and it closes if a process dies."""
 
@@ -23,27 +27,39 @@ class SharedMemory:
         self.rank, self.size = rank, size
         self._cleanup = ExitStack()
         self._memory = torch.empty(0, dtype=torch.uint8)
-        if rank == 0:
-            self._file = os.memfd_create("sasrec-fast")
-            # A short path, as a socket's must be, in a folder that only this user can enter.
-            with tempfile.TemporaryDirectory(dir="/tmp") as folder, socket.socket(socket.AF_UNIX) as door:
+        self._links = (self._visit if rank else self._host)(from_first, timeout)
+
+    def _host(self, from_first: Callable[[bytes], bytes], timeout: float) -> list[socket.socket]:
+        with ExitStack() as meanwhile:
+            try:
+                # A short path, as a socket's must be, in a folder that only this user can enter.
+                folder = meanwhile.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
+                door = meanwhile.enter_context(socket.socket(socket.AF_UNIX))
                 door.settimeout(timeout)
                 door.bind(f"{folder}/socket")
-                door.listen(size)
-                from_first(os.fsencode(door.getsockname()))
-                arrived = [self._cleanup.enter_context(door.accept()[0]) for _ in range(1, size)]
-            for link in arrived:
-                link.settimeout(timeout)
-                socket.send_fds(link, [b"."], [self._file])
-            self._links = sorted(arrived, key=lambda link: int(_receive(link, torch.tensor([0]))))
-        else:
-            link = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
+                door.listen(self.size)
+                self._file = os.memfd_create("sasrec-fast")
+            except (OSError, AttributeError) as error:
+                from_first(b"")
+                raise NoSharedMemoryError from error
+            self._cleanup.callback(os.close, self._file)
+            from_first(os.fsencode(door.getsockname()))
+            arrived = [self._cleanup.enter_context(door.accept()[0]) for _ in range(1, self.size)]
+        for link in arrived:
             link.settimeout(timeout)
-            link.connect(from_first(b""))
-            [self._file] = socket.recv_fds(link, 1, 1)[1]
-            _send(link, torch.tensor([rank]))
-            self._links = [link]
+            socket.send_fds(link, [b"."], [self._file])
+        return sorted(arrived, key=lambda link: int(_receive(link, torch.tensor([0]))))
+
+    def _visit(self, from_first: Callable[[bytes], bytes], timeout: float) -> list[socket.socket]:
+        if not (address := from_first(b"")):
+            raise NoSharedMemoryError
+        link = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
+        link.settimeout(timeout)
+        link.connect(address)
+        [self._file] = socket.recv_fds(link, 1, 1)[1]
         self._cleanup.callback(os.close, self._file)
+        _send(link, torch.tensor([self.rank]))
+        return [link]
 
     def close(self) -> None:
         self._cleanup.close()

@@ -172,7 +172,8 @@ def test_a_run_outlives_a_killed_worker_a_frozen_one_and_ctrl_c(workers, log, tm
 
 
 def test_what_ranks_exchange_through_gloo(workers):
-    for process in workers(3, __file__):
+    """They are on one machine, but one without shared memory."""
+    for process in workers(3, __file__, LOCAL_WORLD_SIZE=3):
         finished(process)
 
 
@@ -251,6 +252,7 @@ def test_a_process_alone_has_no_team(monkeypatch):
 
 
 if __name__ == "__main__":
+    del os.memfd_create
     with processes() as own_team:
         check_exchanges(own_team)
         if own_team.rank == 2:
