@@ -16,7 +16,7 @@ from ..settings import Settings
 from ..training.capacity import free_memory, is_out_of_memory, memory_needed
 from ..training.events import Callback
 from ..training.loop import train
-from ..training.models import check_device, make_learner, own_randomness
+from ..training.models import check_device, make_learner, own_randomness, seed_generators
 from ..training.outcome import DivergedError
 from .cache import Entry
 
@@ -38,7 +38,7 @@ class Job:
         if not self.tuned:
             return make_learner(self.settings, items, users)
         with own_randomness():
-            torch.manual_seed(self.settings.seed)
+            seed_generators(self.settings.seed)
             return TunedLearner(self.settings, items, users)
 
 
