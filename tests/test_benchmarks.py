@@ -1,6 +1,7 @@
 """The benchmark suite's logic. Nothing here depends on how long anything takes."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -45,9 +46,10 @@ def test_ratios_shares_and_targets(harness):
 
 def test_every_case_runs_on_tiny_data(tmp_path):
     options = ["--benchmark-only", "--benchmark-quiet", "--tiny", "-q", f"--results={tmp_path / 'tiny.json'}"]
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "benchmarks", *options], cwd=ROOT, capture_output=True, text=True
-    )
+    # pytest-benchmark turns itself off if it finds the marks of a parallel run.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    command = [sys.executable, "-m", "pytest", "benchmarks", *options]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
     result = json.loads((tmp_path / "tiny.json").read_text())
     assert {"training", "losses", "shapes", "ranking", "kernels", "memory"} <= set(result["tables"])

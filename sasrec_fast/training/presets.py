@@ -146,6 +146,8 @@ def _implied(values: Values, overrides: Values, model: str) -> Values:
         implied = {"negatives": 1, "sampling": "uniform", "sharing": "position"}
     elif model in SASREC_MODELS and overrides.get("loss") in _MANY_NEGATIVES:
         implied = {"negatives": max(values.get("negatives", 1), _DENSE["negatives"])}
+    elif values.get("loss") == "softmax" and overrides.keys() & {"negatives", "sampling", "sharing"}:
+        implied = {"loss": "sampled-softmax"}  # a full softmax would ignore them
     # A low temperature is for cosines, and cosines are for a softmax.
     scores = overrides.get("scores", "dot" if overrides.get("loss") in ("bce", "gbce", "bpr") else None)
     if model in SASREC_MODELS and scores not in (None, values.get("scores", Settings.scores)):

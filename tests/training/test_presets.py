@@ -35,6 +35,7 @@ def test_overrides_win_and_the_rest_still_fits(split, name):
 
 def test_the_rest_follows_an_override(split):
     assert resolve(split, "paper-dense", loss="sampled-softmax").negatives > 100
+    assert (resolve(split).loss, resolve(split, negatives=8).loss) == ("softmax", "sampled-softmax")
     assert resolve(split, "paper-dense", epochs=4).eval_every == 1
     assert resolve(split, "paper-dense", patience=2).eval_every == 2
     assert resolve(split, "paper-dense", epochs=4, eval_every=0).eval_every == 0
