@@ -19,7 +19,9 @@ inline std::atomic<bool> forked{false};
 // rested.
 class Crowding {
   using Clock = std::chrono::steady_clock;
-  static constexpr double WINDOW = 0.1, REST = 1.0;  // seconds
+  static constexpr double WINDOW = 0.25, REST = 0.5;  // seconds
+  // Anything shorter is the ordinary cost of waking a team, not a member that has lost its core.
+  static constexpr double STALL = 1e-3;
   double spent = 0, lost = 0, rest_until = 0;
 
  public:
@@ -35,9 +37,10 @@ class Crowding {
   void record(double start, double working) {
     const double end = now();
     spent += end - start;
-    lost += end - start - working;
+    const double behind = end - start - working;
+    if (behind > STALL || behind < 0) lost += behind;
     if (spent < WINDOW) return;
-    if (lost > spent / 4) rest_until = end + REST;
+    if (lost > spent / 2) rest_until = end + REST;
     spent = lost = 0;
   }
 };

@@ -8,6 +8,7 @@ namespace sasrec {
 // Independent multiply-adds in registers, on every thread at once.
 inline double peak_gflops(int threads) {
   constexpr int CHAINS = 12, ROUNDS = 1 << 20, TASKS_EACH = 8;
+  Crowding::of_thread() = {};  // a resting team would halve the reading
   const double start = Crowding::now();
   parallel_for(Index(threads) * TASKS_EACH, threads, [](Index) {
     volatile float seed = 0.5f;
