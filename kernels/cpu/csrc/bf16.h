@@ -10,16 +10,17 @@
 namespace sasrec {
 
 // Written as assembly so that only these two instructions, and no code around them, need the extension.
+// Volatile, or the compiler takes them for harmless and may run them ahead of the test for that extension.
 struct Bf16Math {
   static ALWAYS_INLINE Floats add_product(Floats sum, Floats a, Floats b) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
   }
 
   // The 32 numbers of `first` and `second`, in that order.
   static ALWAYS_INLINE Floats narrow(Floats first, Floats second) {
     Floats pairs;
-    asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(pairs) : "v"(second), "v"(first));
+    asm volatile("vcvtne2ps2bf16 %2, %1, %0" : "=v"(pairs) : "v"(second), "v"(first));
     return pairs;
   }
 
@@ -60,7 +61,8 @@ inline Matrix pair_columns(Arena& arena, const float* data, Index stride, int ro
   return pairs;
 }
 
-inline void multiply_bf16(Arena& arena, Matrix out, Scalars a, Matrix b, Extent size, Start start) {
+// The two ways in are never inlined, so that a test can see that no other function has these instructions.
+NEVER_INLINE void multiply_bf16(Arena& arena, Matrix out, Scalars a, Matrix b, Extent size, Start start) {
   const Arena::Scope scope(arena);
   const Scalars paired =
       a.column_stride == 1
@@ -76,7 +78,8 @@ inline void multiply_bf16(Arena& arena, Matrix out, Scalars a, Matrix b, Extent 
   });
 }
 
-inline void add_dots_bf16(Arena& arena, float* out, Matrix a, int rows, Matrix b, int columns, int vectors) {
+NEVER_INLINE void add_dots_bf16(Arena& arena, float* out, Matrix a, int rows, Matrix b, int columns,
+                                int vectors) {
   const Arena::Scope scope(arena);
   const Matrix left = pair_columns(arena, a.floats(0), a.stride * LANES, rows, vectors * LANES);
   const Matrix right = pair_columns(arena, b.floats(0), b.stride * LANES, columns, vectors * LANES);

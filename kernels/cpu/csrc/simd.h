@@ -14,6 +14,7 @@
 #endif
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define NEVER_INLINE inline __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 32")
 
 namespace sasrec {
