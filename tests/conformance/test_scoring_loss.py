@@ -52,6 +52,13 @@ def test_loss_sizes(agree, loss, sharing, lengths, dim, items, negatives, masks)
     agree(with_gradients("scoring_loss"), *inputs, False)
 
 
+@pytest.mark.parametrize("sharing", ["sequence", "batch"])
+@pytest.mark.parametrize("negatives", [200, 1400], ids=["gathered once", "too many to keep"])
+def test_shared_rows_serve_several_strips_of_tokens(agree, sharing, negatives):
+    objective = objective_of("sampled-softmax", negatives, sharing, temperature=0.2)
+    agree(with_gradients("scoring_loss"), *loss_inputs("near256", objective, dim=200, items=900), True)
+
+
 @pytest.mark.parametrize(("loss", "sharing"), cases(KINDS, [SMALL_KINDS[0], *SMALL_KINDS[-2:]]))
 def test_logits_of_plus_and_minus_100(agree, loss, sharing):
     hidden, table, batch, objective = loss_inputs("few", objective_of(loss, 5, sharing), dim=10)

@@ -1,6 +1,8 @@
 // The last stage: a tile's loss and all of its gradients, in one visit. Logits exist for one strip at a time.
 #pragma once
 
+#include <optional>
+
 #include "loss_terms.h"
 #include "scoring.h"
 
@@ -33,6 +35,8 @@ class Loss {
   static constexpr int STRIP_VECTORS = 64 / LANES, BLOCK_ROWS = 96;
   // The most exponentials that a strip keeps until its softmax is known. Past it they are recomputed.
   static constexpr Index MOST_KEPT = 1 << 22;
+  // The most numbers of a list's rows that are gathered once for all of its strips, and not for each.
+  static constexpr Index MOST_GATHERED = 1 << 18;
   // The most pairs of a token and a negative of its own that wait together for their rows' gradients.
   static constexpr int MOST_PAIRS = 1 << 16;
 
@@ -207,16 +211,22 @@ class Loss {
       count = int(std::remove_copy(negatives, negatives + objective.count, ids, 0) - ids);
       if (objective.seen) std::sort(ids, ids + count);
     }
+    const int blocks = ids && Index(count) * dim <= MOST_GATHERED ? int(divide_up(count, BLOCK_ROWS)) : 0;
+    SharedRows* const gathered = blocks ? tile.arena.take<SharedRows>(blocks) : nullptr;
+    for (int b = 0, row = 0; b < blocks; ++b, row += BLOCK_ROWS)
+      new (gathered + b) SharedRows(tile, target, ids + row, std::min(BLOCK_ROWS, count - row), false);
     const int first_vector = first / LANES;
     for_even_pieces(vectors_for(last) - first_vector, STRIP_VECTORS, [&](int skipped, int vectors) {
       const int v = first_vector + skipped;
-      score_strip(
-          {ids, count, v, vectors, std::max(first, v * LANES), std::min(last, (v + vectors) * LANES)});
+      const int from = std::max(first, v * LANES), to = std::min(last, (v + vectors) * LANES);
+      score_strip({ids, gathered, count, v, vectors, from, to});
     });
+    for (int b = 0; b < blocks; ++b) gathered[b].add_to_sums();
   }
 
   struct Strip {
     const int32_t* ids;
+    SharedRows* gathered;
     int count, vector, vectors, first, last;
   };
 
@@ -242,7 +252,9 @@ class Loss {
         int32_t catalogue[BLOCK_ROWS];
         if (!strip.ids) std::iota(catalogue, catalogue + count, row + 1);
         const int32_t* const ids = strip.ids ? strip.ids + row : catalogue;
-        const SharedRows rows(tile, target, ids, count, !strip.ids);
+        std::optional<SharedRows> passing;
+        SharedRows& rows = strip.gathered ? strip.gathered[row / BLOCK_ROWS]
+                                          : passing.emplace(tile, target, ids, count, !strip.ids);
         const Matrix block = kept.from(keep ? row : 0);
         Floats* const shift = shifts[row / BLOCK_ROWS];
         if (!pass || !keep) {
@@ -257,6 +269,7 @@ class Loss {
         if (pass != int(softmax)) continue;
         rows.backward(block, down, vectors, states_by_token.from(origin), strip.first - origin,
                       strip.last - strip.first);
+        if (passing) passing->add_to_sums();
       }
     }
     for (int c = 0; c < vectors; ++c) total += lanes[c].finish(dpositives[strip.vector + c]);
@@ -269,11 +282,13 @@ class Loss {
   void mask_block(const Strip& strip, Matrix block, const int32_t* ids, int count) const {
     const int origin = strip.vector * LANES;
     if (strip.ids) {
+      const Ints* const own = targets + strip.vector;
+      const int vectors = strip.vectors;
       for (int k = 0; k < count; ++k) {
         const float correction = objective.log_q ? objective.log_q[ids[k]] : 0;
-        for (int c = 0; c < strip.vectors; ++c) {
-          block[k][c] = targets[strip.vector + c] != ids[k] ? block[k][c] - correction : splat(-INF);
-        }
+        const int32_t item = ids[k];
+        for (int c = 0; c < vectors; ++c)
+          block[k][c] = own[c] != item ? block[k][c] - correction : splat(-INF);
       }
     } else {
       for (int t = strip.first; t < strip.last; ++t) {

@@ -159,14 +159,16 @@ class OwnRows {
   }
 };
 
-// A block of rows that a strip of tokens shares.
+// A block of rows that one or more strips of tokens share.
 class SharedRows {
+  static constexpr int AHEAD = 6;  // rows
+
   const Tile& tile;
   const ScoredTable& target;
   const int32_t* ids;
   int count;
-  bool in_place;
-  Matrix copies;
+  bool in_place, has_gradient = false;
+  Matrix copies, drows;
   float* inverse_norms = nullptr;
   Scalars rows;
 
@@ -178,8 +180,10 @@ class SharedRows {
     rows = {table[ids[0]], table.dim, 1};
     if (in_place) return;
     copies = Matrix::take(tile.arena, count, vectors_for(table.dim));
+    drows = Matrix::take(tile.arena, count, copies.stride);
     rows = copies.scalars();
     for (int k = 0; k < count; ++k) {
+      if (k + AHEAD < count) table.prefetch(ids[k + AHEAD]);
       for_vectors(table.dim,
                   [&](Index f, int n) { copies[k][f / LANES] = load_first(table[ids[k]] + f, n); });
     }
@@ -197,21 +201,24 @@ class SharedRows {
   }
 
   // Adds to `dstates` [feature][token]. Only tokens first..first + tokens of the strip have gradients.
-  void backward(Matrix dscores, Matrix dstates, int vectors, Matrix states_by_token, int first,
-                int tokens) const {
+  void backward(Matrix dscores, Matrix dstates, int vectors, Matrix states_by_token, int first, int tokens) {
     tile.multiply(dstates, rows.transposed(), dscores, {target.table.dim, count, vectors},
                   {nullptr, dstates});
-    const int width = int(states_by_token.stride);
-    const Matrix drows = in_place ? target.sums->entries().from(target.first_row + ids[0])
-                                  : Matrix::take(tile.arena, count, width);
-    const Start start{nullptr, in_place ? drows : Matrix{}};
+    if (in_place) drows = target.sums->entries().from(target.first_row + ids[0]);
+    const Start start{nullptr, in_place || has_gradient ? drows : Matrix{}};
     tile.multiply(drows, dscores.scalars().from(0, first), states_by_token.from(first),
-                  {count, tokens, width}, start);
-    if (in_place) return;
+                  {count, tokens, int(states_by_token.stride)}, start);
+    has_gradient = true;
+  }
+
+  // After the last strip's backward.
+  void add_to_sums() const {
+    if (in_place || !has_gradient) return;
     const float* const along = target.cosine ? row_dots(drows, copies) : nullptr;
     for (int k = 0; k < count; ++k) {
+      if (k + AHEAD < count) target.sums->prefetch(target.first_row + ids[k + AHEAD]);
       Floats* const sum = (*target.sums)[target.first_row + ids[k]];
-      for (int v = 0; v < width; ++v) {
+      for (int v = 0; v < drows.stride; ++v) {
         sum[v] += along ? (drows[k][v] - copies[k][v] * along[k]) * inverse_norms[k] : drows[k][v];
       }
     }
