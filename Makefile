@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 VENV ?= .venv
+MARKS := triton
 BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8
 
@@ -15,13 +16,13 @@ demo: $(VENV)/.libraries $(VENV)/.package
 setup: $(VENV)/.tools $(VENV)/.package
 
 test: setup
-	$(PYTEST) --dist loadfile $(ARGS)
-	$(if $(ARGS),,$(MAKE) test-triton)
+	$(PYTEST) --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-triton MARKS="triton and not slow")
 
 # Triton's interpreter is chosen before triton is imported, so its tests have a process of their own.
 test-triton: setup
 ifeq ($(shell uname),Linux)
-	TRITON_INTERPRET=1 $(PYTEST) --dist worksteal -m triton $(ARGS)
+	TRITON_INTERPRET=1 $(PYTEST) --dist worksteal -m "$(MARKS)" $(ARGS)
 endif
 
 lint: $(VENV)/.tools

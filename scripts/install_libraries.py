@@ -14,7 +14,8 @@ CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 
 
 def install(*arguments, **options):
-    command = [sys.executable, "-m", "pip", "install", "--quiet", *arguments]
+    # Few of these libraries' modules are ever imported, so it is quicker to compile those when they are.
+    command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", *arguments]
     return subprocess.run(command, **options).returncode == 0
 
 

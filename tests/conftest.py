@@ -1,5 +1,7 @@
 """Property-based tests are seeded and quick. `--hypothesis-profile=thorough` searches longer, unseeded."""
 
+import signal
+
 from hypothesis import HealthCheck, settings
 
 _UNHURRIED = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
@@ -10,3 +12,5 @@ settings.register_profile("thorough", derandomize=False, max_examples=2000, **_U
 def pytest_configure(config):
     if not config.getoption("hypothesis_profile"):
         settings.load_profile("quick")
+    # A shell's background job ignores Ctrl-C, and so would the processes that tests start and interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)

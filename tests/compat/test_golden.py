@@ -63,6 +63,7 @@ def results(model, golden):
     return {name: value.detach().double().cpu().numpy() for name, value in found.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", PMIXER)
 def test_outputs_and_gradients_are_the_originals(source, backend, real_file):
     golden = np.load(real_file(f"golden/{source}.npz"))

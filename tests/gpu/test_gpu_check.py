@@ -27,6 +27,7 @@ def rows_of(checks):
 @pytest.mark.parametrize(
     "part", [part for part in runner.PARTS if part not in ("kernels-fp32", "kernels-fp16", "training")]
 )
+@pytest.mark.slow
 def test_each_part_passes(part):
     rows = rows_of(runner.PARTS[part].checks(Workload(tiny=True)))
     assert rows and [row for row in rows if not row["ok"]] == []

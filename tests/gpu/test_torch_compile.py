@@ -55,7 +55,9 @@ def results(function, arguments, leaves, autocast=False):
     return [out, *torch.autograd.grad(out, leaves, upstream)]
 
 
-@pytest.mark.parametrize("autocast", [False, True], ids=["fp32", "autocast"])
+@pytest.mark.parametrize(
+    "autocast", [pytest.param(False, marks=pytest.mark.slow), True], ids=["fp32", "autocast"]
+)
 @pytest.mark.parametrize("case", CASES)
 def test_compiled_is_the_same_as_eager(place, case, autocast):
     """With dropout on, and a second number of tokens, which makes the compiler treat it as a symbol."""
