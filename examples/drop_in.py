@@ -61,7 +61,8 @@ def main(arguments=None):
             torch.nn.init.xavier_normal_(parameter.data)
     model.item_emb.weight.data[0] = 0
     model.pos_emb.weight.data[0] = 0
-    optimizer = torch.optim.Adam(model.parameters(), lr=args.lr, betas=(0.9, 0.98))
+    # On sparse data Adam is most of a step, so its fused form, the same update, is worth asking for.
+    optimizer = torch.optim.Adam(model.parameters(), lr=args.lr, betas=(0.9, 0.98), fused=True)
 
     steps, start = math.ceil(len(train) / args.batch_size), time.perf_counter()
     best_ndcg, best_epoch, best_weights = -1.0, 0, model.state_dict()
