@@ -21,7 +21,9 @@ AVX2 = ["-mavx2", "-mfma", "-mbmi", "-mbmi2", "-mpopcnt"]
 INSTRUCTION_SETS = {"baseline": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     AVX512 = [*AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
-    INSTRUCTION_SETS = {"avx512": AVX512, "avx2": AVX2, "baseline": []}
+    # Overrides a -march in CXXFLAGS, which would put the builder's instructions into every module.
+    OLDEST = ["-march=x86-64"]
+    INSTRUCTION_SETS = {"avx512": OLDEST + AVX512, "avx2": OLDEST + AVX2, "baseline": OLDEST}
 
 COMPILE = [
     "-std=c++17",
@@ -75,9 +77,14 @@ class BuildKernels(build_ext):
                 for ext in self.extensions
             ]
             runtime = compile_one(
-                NANOBIND / "src/nb_combined.cpp", "nanobind", [*COMPILE, "-Os", "-fno-strict-aliasing"]
+                NANOBIND / "src/nb_combined.cpp",
+                "nanobind",
+                [*COMPILE, *INSTRUCTION_SETS["baseline"], "-Os", "-fno-strict-aliasing"],
             )
         for ext, job in zip(self.extensions, jobs, strict=True):
+            if job.exception():  # an old assembler may lack one set's instructions
+                print(f"warning: {ext.name} was left out: {job.exception()}", file=sys.stderr)
+                continue
             path = self.get_ext_fullpath(ext.name)
             self.compiler.link_shared_object(
                 job.result() + runtime, path, extra_postargs=shared, target_lang="c++"

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import importlib
+import importlib.util
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -23,7 +23,8 @@ def _module(name: str) -> Any:
 @functools.cache
 def instruction_sets() -> list[str]:
     """Those that are built and that this processor runs, best first. ImportError if nothing is built."""
-    return list(_module("baseline").instruction_sets())
+    runnable = _module("baseline").instruction_sets()
+    return [name for name in runnable if importlib.util.find_spec(f"{__package__}._{name}")]
 
 
 @functools.cache
