@@ -16,6 +16,7 @@ DROPOUT_SITES = "epahf"
 LOSSES = ("bce", "gbce", "bpr", "sampled-softmax", "softmax")
 SAMPLINGS = ("uniform", "popularity", "in-batch")
 SHARINGS = ("position", "sequence", "batch")
+BACKENDS = ("auto", "torch", "cpu", "triton")
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
 
 # Rows of both item tables share one 32-bit index space.
@@ -135,6 +136,10 @@ class Objective:
         _check_real(self, "calibration")
         if self.calibration > 1:
             raise InputError(f"calibration must be between 0 and 1, not {self.calibration}")
+
+    def negative_rows(self, tokens: int, sequences: int) -> int:
+        """How many lists of negatives a batch has."""
+        return {"position": tokens, "sequence": sequences, "batch": 1}[self.sharing]
 
     def beta(self, items: int) -> float:
         """The weight of the positive term: gBCE's power (Petrov and Macdonald, 2023), otherwise 1."""

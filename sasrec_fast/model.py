@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .config import Objective, SASRecConfig
+from .config import BACKENDS, Objective, SASRecConfig
 from .errors import InputError, check_choice
 from .ops.backend import Backend
 from .ops.checks import check_batch, check_packed
-from .ops.choice import BACKEND_NAMES, choose
+from .ops.choice import choose
 from .ops.counters import fresh_key
 from .ops.weights import Affine, BlockWeights, Weights
 from .packed import Batch, Packed, as_padded, pack_padded, unpack_padded
@@ -21,7 +21,7 @@ class SASRec(SASRecParameters):
     """The same function and state_dict as `ReferenceSASRec`, with no work spent on padding."""
 
     def __init__(self, config: SASRecConfig, backend: str = "auto") -> None:
-        check_choice("back end", backend, BACKEND_NAMES)
+        check_choice("back end", backend, BACKENDS)
         super().__init__(config)
         self.requested_backend = backend
 

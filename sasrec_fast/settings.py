@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, get_args
 
-from .config import LARGEST_SIZE, PRECISIONS, AdamSettings, Objective, SASRecConfig
+from .config import BACKENDS, LARGEST_SIZE, PRECISIONS, AdamSettings, Objective, SASRecConfig
 from .errors import InputError, check_choice
 
 SASREC_MODELS = ("sasrec", "reference")
 MODELS = (*SASREC_MODELS, "gru4rec", "gru", "caser", "popularity")
-BACKENDS = ("auto", "torch", "cpu", "triton")
 SCHEDULES = ("constant", "linear", "cosine")
 PROTOCOLS = ("full", "sampled")
 

@@ -114,7 +114,9 @@ class StockLoss:
             return -torch.cat([positive, negative], 1).log_softmax(1)[:, 0].sum()
         if objective.loss == "bpr":
             return -F.logsigmoid(positive - negative).sum() / objective.negatives
-        return -objective.beta(self.items) * F.logsigmoid(positive).sum() - F.logsigmoid(-negative).sum()
+        if objective.loss in ("bce", "gbce"):
+            return -objective.beta(self.items) * F.logsigmoid(positive).sum() - F.logsigmoid(-negative).sum()
+        raise NotImplementedError(f"the baselines have no {objective.loss} loss")
 
 
 def _softmax_loss(hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor, tokens: int) -> Tensor:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..config import BACKENDS
 from ..errors import InputError
-from ..settings import BACKENDS
 
 if TYPE_CHECKING:
     from ..recommender import Recommender

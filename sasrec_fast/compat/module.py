@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..config import SASRecConfig
+from ..config import BACKENDS, SASRecConfig
 from ..errors import InputError, check_choice
 from ..ops.backend import Backend
-from ..ops.choice import BACKEND_NAMES, choose
+from ..ops.choice import choose
 from ..ops.counters import fresh_key
 from ..ops.weights import Affine, BlockWeights, Weights
 from .gradients import FixedPaddingRow, Recomputed
@@ -51,7 +51,7 @@ class SASRec(nn.Module):
         self, user_num: int, item_num: int, args: Any, *, generation: int | None = None, backend: str = "auto"
     ) -> None:
         super().__init__()
-        check_choice("back end", backend, BACKEND_NAMES)
+        check_choice("back end", backend, BACKENDS)
         if generation is None:
             generation = 2025 if hasattr(args, "norm_first") else 2024
         self.user_num, self.item_num = user_num, item_num

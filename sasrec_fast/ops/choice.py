@@ -9,12 +9,12 @@ import warnings
 import torch
 from torch import Tensor
 
+from ..config import BACKENDS
 from ..errors import BackendError, check_choice
 from .backend import Backend
 
 _CLASSES = {"cpu": "CpuBackend", "triton": "TritonBackend"}
 _FASTEST = {"cpu": "cpu", "cuda": "triton"}
-BACKEND_NAMES = ("auto", "torch", *_CLASSES)
 
 _loaded: dict[str, Backend] = {"torch": Backend()}
 
@@ -32,14 +32,14 @@ def choose(name: str, like: Tensor) -> Backend:
 def load(name: str) -> Backend:
     """A back end by name, whether or not it can run here: ask its `refusal`."""
     if name not in _loaded:
-        check_choice("back end", name, BACKEND_NAMES[1:])
+        check_choice("back end", name, BACKENDS[1:])
         _loaded[name] = getattr(importlib.import_module(f"{__package__}.{name}"), _CLASSES[name])()
     return _loaded[name]
 
 
 @functools.cache
 def _choice(name: str, device: torch.device, dtype: torch.dtype) -> str:
-    check_choice("back end", name, BACKEND_NAMES)
+    check_choice("back end", name, BACKENDS)
     wanted = _FASTEST.get(device.type, "torch") if name == "auto" else name
     if name == "auto" and dtype == torch.float64:
         return "torch"

@@ -156,7 +156,7 @@ class CpuBackend(NativeBackend):
         pool: Tensor | None = None,
         first_row: int = 0,
     ) -> Tensor:
-        rows = arguments.negatives_rows(objective, packed.items.shape[0], packed.offsets.shape[0] - 1)
+        rows = objective.negative_rows(packed.items.shape[0], packed.offsets.shape[0] - 1)
         drawn = np.empty((rows, objective.negatives), np.int32)
         form = (objective.sharing, objective.negatives, config.items)
         source = (int(key), ragged(seen), ids(pool), first_row)

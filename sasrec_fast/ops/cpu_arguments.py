@@ -128,10 +128,6 @@ class Packer:
         return packed, targets[:tokens], longest
 
 
-def negatives_rows(objective: Objective, tokens: int, sequences: int) -> int:
-    return {"position": tokens, "sequence": sequences, "batch": 1}[objective.sharing]
-
-
 def key_value(key: Tensor | None) -> int:
     return 0 if key is None else int(key)
 

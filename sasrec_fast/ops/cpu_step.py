@@ -90,7 +90,7 @@ class CpuStepper(Stepper):
             events, starts, ends = self._windows
             pool = self._pool_packer((events, starts[share.batch], ends[share.batch]))[1]
             pool = pool[pool != 0]
-        rows = arguments.negatives_rows(objective, len(row_ids), len(offsets) - 1)
+        rows = objective.negative_rows(len(row_ids), len(offsets) - 1)
         drawn = np.empty(rows * objective.negatives, np.int32)
         form = (objective.sharing, objective.negatives, self.config.items)
         native().negatives(row_ids, offsets, *form, key, seen, pool, share.first_row, drawn, threads())

@@ -99,4 +99,6 @@ def _position_losses(
         return -objective.beta(items) * F.logsigmoid(positive[:, 0]) - F.logsigmoid(-negative).sum(1)
     if objective.loss == "bpr":
         return -F.logsigmoid(positive - negative).mean(1)
-    return torch.cat([positive, negative], 1).logsumexp(1) - positive[:, 0]
+    if objective.loss in ("sampled-softmax", "softmax"):
+        return torch.cat([positive, negative], 1).logsumexp(1) - positive[:, 0]
+    raise NotImplementedError(f"the loss {objective.loss} has no definition")

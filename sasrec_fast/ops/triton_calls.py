@@ -23,10 +23,6 @@ def token_counts(lengths: Tensor, config: SASRecConfig) -> Tensor:
     return lengths + (lengths < config.max_len) * (config.padding != "masked")
 
 
-def negative_rows(objective: Objective, tokens: int, sequences: int) -> int:
-    return {"position": tokens, "sequence": sequences, "batch": 1}[objective.sharing]
-
-
 def flat_pool(events: Tensor) -> Pool:
     bounds = torch.arange(2, device=events.device) * len(events)
     return Pool(tidy(events.int()), bounds[:1], bounds)
@@ -66,7 +62,7 @@ def negatives(
 ) -> Tensor:
     offsets = tidy(packed.offsets)
     run = Run(offsets, len(packed.items), 0, tidy(packed.row_ids), tidy(key))
-    out = run.new(negative_rows(objective, run.tokens, len(offsets) - 1), objective.negatives)
+    out = run.new(objective.negative_rows(run.tokens, len(offsets) - 1), objective.negatives)
     sources = offsets.new_full((1,), first_row), tidy(seen), None if pool is None else flat_pool(pool)
     draw_negatives(run, out, offsets, *sources, sharing=objective.sharing, items=config.items)
     return out

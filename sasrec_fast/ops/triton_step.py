@@ -17,7 +17,7 @@ from ..kernels.gpu.workspace import Workspace
 from .step import Plan, Stepper
 from .triton import TritonBackend, give_up
 from .triton_adam import TritonAdam
-from .triton_calls import flat_pool, loss_of, negative_rows
+from .triton_calls import flat_pool, loss_of
 from .triton_network import forward_and_back
 from .triton_schedule import Fields, Schedule, plan_fields
 
@@ -189,7 +189,7 @@ class Bucket:
 
         # Inputs, targets and negatives lie end to end: together they are the table rows that a step touches.
         drawn = self.objective.loss != "softmax"
-        shape = (negative_rows(self.objective, tokens, sequences) * drawn, self.objective.negatives)
+        shape = (self.objective.negative_rows(tokens, sequences) * drawn, self.objective.negatives)
         stride = tokens + -tokens % 4
         ids = torch.zeros(2 * stride + math.prod(shape), dtype=torch.int32, device=stepper.device)
         self.items, self.targets = ids[:tokens], ids[stride : stride + tokens]
