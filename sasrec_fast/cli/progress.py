@@ -100,6 +100,8 @@ def describe(event: Started) -> list[str]:
         lines.append(
             f"validating on a seeded sample of {event.validation_cases:,} of {event.validation_total:,} users"
         )
+    if 0 < event.validation_total < 100:
+        lines.append(f"with only {event.validation_total} validation events, the scores are mostly luck")
     if settings.eval_every and not event.validation_total:
         lines.append("no validation events: the last epoch's weights are kept")
     return lines

@@ -18,7 +18,7 @@ from .terminal import json_option, note, print_json, print_table, printable
 _SETTING_FLAGS = ("preset", "seed", "precision", "backend", "device", "assignments", "config")
 # A report is made to be shared, so the command in it has no paths, and no flags that change no result.
 _PATH_FLAGS = ("items", "config", "validation_data", "test_data")
-_UNRECORDED_FLAGS = ("out", "cache", "timing", "no_train", "as_json", "threads")
+_UNRECORDED_FLAGS = ("out", "cache", "timing", "as_json", "threads")
 _COUNT: Any = {"type": click.IntRange(1, 10**6), "metavar": "N"}
 
 

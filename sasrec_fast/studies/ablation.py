@@ -89,8 +89,8 @@ def run(lab: Lab) -> Result:
         "Each variant changes one setting of the default, and trains on the same back end.",
         *protocol_notes(lab),
         f"Scores are means over {lab.options.seeds} seed(s). 'change ±' is half a 95% interval of the "
-        "difference from the default, paired by user. It leaves out the luck of the seed, which --seeds "
-        "shows.",
+        "difference from the default, paired by user. It takes in the luck of the seed only with "
+        "--seeds.",
     ]
     return Result("Ablation: what each part of SASRec gives", _findings(ablated, sampled), parts, method)
 

@@ -42,7 +42,7 @@ class Lab:
                 "Leave one out needs users with 3 events or more"
             )
         shape = LogShape.of(split)
-        paper = "paper-dense" if shape.events >= DENSE_FROM * shape.users else "paper-sparse"
+        paper = "paper-dense" if shape.targets >= DENSE_FROM * shape.users else "paper-sparse"
         self.preset = options.preset or ("auto" if study == "tune" else paper)
         self.fingerprint = _fingerprint(split)
         self.runs: list[Run] = []

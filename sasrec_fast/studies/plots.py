@@ -66,11 +66,11 @@ def png(figure: Figure) -> bytes:
 
 
 def drawable(labels: Sequence[str]) -> list[str]:
-    """A label that the font cannot draw becomes its number, which the tables give beside the name."""
+    """A label that is cut, or that the font cannot draw, gets its number, which the tables give too."""
     return [
         f"#{number}"
         if not set(map(ord, label)) <= _glyphs()
-        else label[: _LONGEST_LABEL - 3] + "..."
+        else f"#{number} {label}"[: _LONGEST_LABEL - 3] + "..."
         if len(label) > _LONGEST_LABEL
         else label
         for number, label in enumerate(labels, 1)
@@ -144,7 +144,7 @@ def _heatmap(axes: Any, panel: Heatmap) -> None:
     image = axes.imshow(panel.values, cmap="viridis", vmin=0, vmax=panel.top, interpolation="nearest")
     count, labels = len(panel.labels), drawable(panel.labels)
     block = len(panel.values) / count
-    every = 1 if count <= 10 else 2
+    every = 2 if count > 10 and block == 1 else 1  # positions can be inferred, and categories cannot
     centres = (np.arange(count) + 0.5) * block - 0.5
     slanted = {"rotation": 30, "ha": "right"} if max(map(len, labels)) > 4 else {}
     axes.set_xticks(centres[::-every], labels[::-every], **slanted)

@@ -40,6 +40,8 @@ def summarise(study: str, result: Result, lab: Lab, command: str, data_name: str
     if lab.cuts and lab.runs:
         caveats.append(f"Training was cut short of the preset's. {' '.join(lab.cuts)}")
     caveats += list(dict.fromkeys(f"{run.job.name}: {run.status}." for run in lab.runs if not run.done))
+    if elsewhere := sorted({run.processor for run in lab.runs} - {"", machine["processor"]}):
+        caveats.append(f"Runs from the cache were trained on {' and '.join(elsewhere)}.")
     hardware = f"{where}{threads}, {lab.base.precision}, torch {machine['torch']}"
     return {
         "format": _FORMAT,

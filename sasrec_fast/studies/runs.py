@@ -19,6 +19,7 @@ from ..training.loop import train
 from ..training.models import check_device, make_learner, own_randomness, seed_generators
 from ..training.outcome import DivergedError
 from .cache import Entry
+from .machine import describe
 
 DONE, DIVERGED, OUT_OF_MEMORY, NOT_RUN = "done", "diverged", "out of memory", "not run"
 _WEIGHTS, _RANKS = "weights.", "ranks."
@@ -47,6 +48,7 @@ class Run:
     job: Job
     status: str
     backend: str = ""
+    processor: str = ""
     epochs: int = 0
     best_epoch: int = 0
     stopped: str = ""
@@ -101,6 +103,7 @@ def perform(job: Job, split: Split, keep_weights: bool, callback: Callback) -> E
     facts = {
         "status": DONE,
         "backend": outcome.backend,
+        "processor": describe()["processor"],
         "epochs": len(outcome.epochs),
         "best_epoch": outcome.best_epoch,
         "stopped": outcome.stopped,

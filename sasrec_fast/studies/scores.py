@@ -18,7 +18,7 @@ class Score(NamedTuple):
     margin: float | None = None  # half the 95% interval over users
     spread: float | None = None  # the standard deviation over seeds
     change: float | None = None  # from the baseline, on the same cases
-    change_margin: float | None = None
+    change_margin: float | None = None  # over users and, where there are several, over seeds
 
 
 def score(lab: Lab, runs: Sequence[Run], baseline: Sequence[Run], protocol: str, metric: str) -> Score:
@@ -33,7 +33,11 @@ def score(lab: Lab, runs: Sequence[Run], baseline: Sequence[Run], protocol: str,
     if runs is baseline or not len(others):
         return found
     differences = cases - others.mean(0)
-    return found._replace(change=float(differences.mean()), change_margin=margin(differences, users))
+    over_users = margin(differences, users)
+    # Each seed's own luck moves all of its users together, so the interval over users misses it.
+    luck = sum(group.mean(1).var(ddof=1) / len(group) for group in (values, others) if len(group) > 1)
+    both = None if over_users is None else float(np.hypot(over_users, _Z_95 * np.sqrt(luck)))
+    return found._replace(change=float(differences.mean()), change_margin=both)
 
 
 def margin(values: np.ndarray, users: np.ndarray) -> float | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..errors import InputError, require
 from ..settings import MACHINE_SETTINGS
+from ..training.presets import implied_by
 from .lab import Lab
 from .result import Figure, Line, Lines, Result, Table
 from .runs import NOT_RUN, Run
@@ -90,6 +91,10 @@ def run(lab: Lab) -> Result:
     changes = ", ".join(
         f"{name}={settings[name]}" for name in space if settings.get(name, base[name]) != base[name]
     )
+    if lab.options.quick:  # the rest was fitted to the sample, and must follow the whole log instead
+        searched = {name: settings[name] for name in settings if settings[name] != base[name]}
+        searched.pop("batch_size", None)
+        settings = {"preset": lab.preset} | dict(lab.options.settings) | searched
     findings = [
         f"The best of {len(runs)} trials has {changes or 'the settings of the preset'}: "
         f"{metric} {best.best_validation:.4f}.",
@@ -116,7 +121,7 @@ def _search(lab: Lab, space: dict[str, list[Any]], trials: int) -> list[Run]:
         chosen = {name: values[_suggest(trial, name, values)] for name, values in space.items()}
         key = tuple(chosen.values())
         try:
-            job = lab.variant(f"trial {len(tried) + 1}", **chosen)
+            job = lab.variant(f"trial {len(tried) + 1}", **_with_implied(lab, chosen))
         except InputError:
             job = None
         if job is None or key in tried:
@@ -127,6 +132,14 @@ def _search(lab: Lab, space: dict[str, list[Any]], trials: int) -> list[Run]:
         if len(tried) == trials or tried[key].status == NOT_RUN:
             break
     return list(tried.values())
+
+
+def _with_implied(lab: Lab, chosen: dict[str, Any]) -> dict[str, Any]:
+    """What `train` would change along with these, such as the temperature with the scores."""
+    base = lab.base.to_dict()
+    changes = {name: value for name, value in chosen.items() if value != base[name]}
+    following = implied_by(changes, base, lab.base.model)
+    return {name: value for name, value in following.items() if name not in lab.options.settings} | chosen
 
 
 def _suggest(trial: Any, name: str, values: list[Any]) -> int:

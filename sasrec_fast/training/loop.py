@@ -171,7 +171,9 @@ class _Run:
         with self.averaged():
             evaluation = self.validator(self.learner)
             score = evaluation.metric(self.settings.select, "ndcg@10")
-            if score > progress.best_score:
+            # Ties are common among few cases, and a falling rate leaves the later weights the better ones.
+            tied = score == progress.best_score and self.settings.schedule != "constant"
+            if score > progress.best_score or tied:
                 progress.best_epoch, progress.best_score = epoch, score
                 self.best = {}  # freed first; and the last epoch's weights need no copy
                 self.best = _copy(self.weights) if epoch < self.last_epoch else {}

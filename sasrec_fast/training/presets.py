@@ -10,8 +10,13 @@ Values = dict[str, Any]
 
 # What a row leaves out is `Settings`' default, which is the paper's.
 _PAPER: Values = {"select": "sampled", "eval_every": 5}
+# Chosen on validation data: docs/presets.md has the comparisons.
 _SOFTMAX: Values = {
     "loss": "sampled-softmax",
+    "negatives": 1024,
+    "scores": "cosine",
+    "temperature": 0.07,
+    "wiring": "pre",
     "schedule": "linear",
     "warmup": 0.05,
     "clip": 5.0,
@@ -19,25 +24,22 @@ _SOFTMAX: Values = {
     "patience": 0,
     "eval_every": 5,
 }
-# Chosen on validation data: docs/presets.md has the comparisons.
 _DENSE: Values = _SOFTMAX | {
     "dim": 64,
+    "blocks": 2,
+    "ffn_dim": 256,
+    "activation": "gelu",
     "max_len": 200,
-    "dropout": 0.2,
-    "negatives": 256,
+    "dropout": 0.15,
     "batch_size": 32,
     "lr": 4e-3,
-    "epochs": 150,
+    "epochs": 45,
 }
 _SPARSE: Values = _SOFTMAX | {
     "dim": 128,
     "blocks": 1,
     "max_len": 50,
     "dropout": 0.5,
-    "wiring": "pre",
-    "scores": "cosine",
-    "temperature": 0.07,
-    "negatives": 1024,
     "sharing": "batch",
     "batch_size": 256,
     "lr": 3e-3,
@@ -53,11 +55,14 @@ PRESETS: dict[str, Values] = {
 PRESET_NAMES = ("auto", *PRESETS)
 
 _MANY_NEGATIVES = ("gbce", "sampled-softmax")
-DENSE_FROM = 40  # training events a user
-REPEATS_COMMON_FROM = 0.1  # the share of training events that repeat one of the same user's
+_USUAL_NEGATIVES = 256  # for those losses, where the preset has fewer
+DENSE_FROM = 40  # targets a user
+REPEATS_COMMON_FROM = 0.1  # the share of targets that repeat an earlier item of the same user
 LAZY_FROM = 100_000  # items
-_AUTO_TARGETS = 45_000_000  # how many `auto` trains on in all: a few minutes on 2 cores
-_AUTO_LEAST_STEPS = 1500
+_LAZY_ITEMS_A_TARGET = 50  # of a step. From about here, dense Adam takes as long as the rest of the step
+_AUTO_FLOPS = 16e12  # in all of training: a few minutes on 2 cores
+_AUTO_LEAST_STEPS, _AUTO_FEW_EPOCHS, _AUTO_MOST_EPOCHS = 1500, 6, 150
+_LEAN: Values = {"dim": 64, "ffn_dim": None, "negatives": 512}  # where the budget allows too few epochs
 # Validation and test each score a sample of users where users * items is above these.
 _VALIDATION_PAIRS, _TEST_PAIRS = 2_000_000_000, 20_000_000_000
 
@@ -67,15 +72,16 @@ class LogShape(NamedTuple):
 
     users: int  # with two events or more
     items: int
-    events: int
-    repeat_share: float
+    targets: int  # every event but a user's first
+    repeat_share: float  # of the targets
 
     @classmethod
     def of(cls, split: Split) -> "LogShape":
         train = split.train
-        return cls(
-            max(1, int((train.lengths >= 2).sum())), len(split.log.items), train.events, train.repeat_share()
-        )
+        targets = train.events - int((train.lengths > 0).sum())
+        repeats = round(train.repeat_share() * train.events)
+        users = max(1, int((train.lengths >= 2).sum()))
+        return cls(users, len(split.log.items), targets, repeats / max(1, targets))
 
 
 def resolve(split: Split, preset: str = "auto", **overrides: Any) -> Settings:
@@ -92,7 +98,7 @@ def resolve(split: Split, preset: str = "auto", **overrides: Any) -> Settings:
         chosen = {"select": chosen.get("select", Settings.select)}
     following = {"exclude_seen": shape.repeat_share < REPEATS_COMMON_FROM, **sample_sizes(split)}
     values = following | dict(learner_class(model).defaults) | chosen | {"preset": preset}
-    values |= _implied(values, overrides, model) | overrides
+    values |= implied_by(overrides, values, model) | _validation_gap(overrides, values) | overrides
     values.setdefault("unseen_negatives", values["exclude_seen"])
     if model == "sasrec" and values.get("loss") in _MANY_NEGATIVES:
         values.setdefault("sharing", "sequence")  # many negatives are cheap only as a matrix product
@@ -113,19 +119,32 @@ def check_overrides(overrides: Values) -> None:
 
 
 def auto(shape: LogShape) -> Values:
-    values = _DENSE if shape.events >= DENSE_FROM * shape.users else _SPARSE
-    windows = max(shape.users, shape.events // values["max_len"])
+    values = _DENSE if shape.targets >= DENSE_FROM * shape.users else _SPARSE
+    windows = max(shape.users, shape.targets // values["max_len"])
     # A small log still needs a few dozen steps an epoch, and a large one gains nothing from thousands.
     batch_size = max(4, min(values["batch_size"], windows // 32), windows // 1000)
-    wanted = max(values["epochs"], min(_DENSE["epochs"], _AUTO_LEAST_STEPS * batch_size // windows))
-    epochs = max(2, min(wanted, _AUTO_TARGETS // max(1, shape.events)))
+    wanted = max(values["epochs"], min(_AUTO_MOST_EPOCHS, _AUTO_LEAST_STEPS * batch_size // windows))
+    if _affordable_epochs(values, shape) < _AUTO_FEW_EPOCHS:
+        values = values | _LEAN
+    epochs = max(2, min(wanted, _affordable_epochs(values, shape)))
+    whole = shape.items <= values["negatives"]
+    few_touched = shape.items >= _LAZY_ITEMS_A_TARGET * shape.targets * batch_size / windows
     return values | {
-        "dim": values["dim"] if epochs == wanted else _DENSE["dim"],
-        "loss": "softmax" if shape.items <= 2 * values["negatives"] else values["loss"],
+        "loss": "softmax" if whole else values["loss"],
         "batch_size": batch_size,
         "epochs": epochs,
         "eval_every": max(1, epochs // 10),
+        **({"lazy_adam": True} if few_touched and shape.items >= LAZY_FROM // 4 else {}),
     }
+
+
+def _affordable_epochs(values: Values, shape: LogShape) -> int:
+    dim = values["dim"]
+    block = (
+        4 * dim + 2 * (values.get("ffn_dim") or dim) + min(values["max_len"], shape.targets // shape.users)
+    )
+    flops_a_target = 6 * dim * (values["blocks"] * block + min(values["negatives"], shape.items))
+    return int(_AUTO_FLOPS / flops_a_target / max(1, shape.targets))
 
 
 def sample_sizes(split: Split) -> Values:
@@ -139,20 +158,26 @@ def sample_sizes(split: Split) -> Values:
     }
 
 
-def _implied(values: Values, overrides: Values, model: str) -> Values:
+def implied_by(overrides: Values, values: Values, model: str) -> Values:
     """Keeps the rest of a preset in step with what overrides it."""
     implied: Values = {}
     if model in SASREC_MODELS and overrides.get("loss") in ("bce", "bpr"):
         implied = {"negatives": 1, "sampling": "uniform", "sharing": "position"}
     elif model in SASREC_MODELS and overrides.get("loss") in _MANY_NEGATIVES:
-        implied = {"negatives": max(values.get("negatives", 1), _DENSE["negatives"])}
+        implied = {"negatives": max(values.get("negatives", 1), _USUAL_NEGATIVES)}
     elif values.get("loss") == "softmax" and overrides.keys() & {"negatives", "sampling", "sharing"}:
         implied = {"loss": "sampled-softmax"}  # a full softmax would ignore them
     # A low temperature is for cosines, and cosines are for a softmax.
     scores = overrides.get("scores", "dot" if overrides.get("loss") in ("bce", "gbce", "bpr") else None)
     if model in SASREC_MODELS and scores not in (None, values.get("scores", Settings.scores)):
-        implied |= {"scores": scores, "temperature": _SPARSE["temperature"] if scores == "cosine" else 1.0}
-    # A short or impatient run still gets enough validations to choose among.
+        implied |= {"scores": scores, "temperature": _SOFTMAX["temperature"] if scores == "cosine" else 1.0}
+    if overrides.get("loss") == "softmax" and values.get("lazy_adam"):
+        implied["lazy_adam"] = False  # every row has a gradient
+    return implied
+
+
+def _validation_gap(overrides: Values, values: Values) -> Values:
+    """A short or impatient run still gets enough validations to choose among."""
     gap = values.get("eval_every", Settings.eval_every)
     gap = min(gap, overrides.get("epochs", 10 * gap) // 10, overrides.get("patience") or gap)
-    return implied | {"eval_every": max(1, gap)}
+    return {"eval_every": max(1, gap)}

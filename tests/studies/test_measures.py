@@ -107,5 +107,5 @@ def test_a_name_that_the_font_lacks_is_drawn_as_its_number():
         "#2",
         "$5",
         "#4",
-        "x" * 25 + "...",
+        "#5 " + "x" * 22 + "...",
     ]

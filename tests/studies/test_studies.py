@@ -139,11 +139,21 @@ def test_a_search_resumes_and_its_winner_can_be_trained(shop, tmp_path):
     trials = shop.rows("tune-trials")
     assert first.items() <= trials.items()
     assert "lr" not in trials["1"]  # --set fixed it
+    # A quick search passes on nothing that it fitted to its sample, so that is given again here.
+    assert not {"batch_size", "epochs", "lazy_adam"} & summary["settings"].keys()
+    batch_size = max(trials.values(), key=lambda row: float(row["validation NDCG@10 (full)"]))["batch_size"]
     train = ["train", shop.data, "--config", shop.out / "tune.json", "--out", tmp_path / "model", "--json"]
+    train += ["--batch-size", batch_size, "--epochs", 4, "--eval-every", 4]
     report = json.loads(CliRunner().invoke(main, list(map(str, train)), catch_exceptions=False).stdout)
     best = max(float(row["validation NDCG@10 (full)"]) for row in trials.values())
     assert report["validation"]["full"]["ndcg@10"] == pytest.approx(best, abs=1e-5)
     assert f"{report['test']['full']['ndcg@10']:.4f}" == summary["tables"]["best"]["rows"][1][3]
+
+
+def test_a_trial_changes_what_train_would_along_with_its_setting(shop):
+    pytest.importorskip("optuna")
+    summary = shop.study("tune", "--grid", "scores=dot", "--trials", 2, "--epochs", 1)
+    assert [run["changes"] for run in summary["runs"]] == [{}, {"scores": "dot", "temperature": 1.0}]
 
 
 def test_a_search_ends_when_a_small_grid_is_spent(shop):

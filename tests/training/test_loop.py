@@ -111,6 +111,12 @@ def test_on_random_sequences_the_metrics_stay_at_chance():
     assert test.metric("full", "hr@10") == pytest.approx(10 / 94, abs=4 * (0.1 * 0.9 / 400) ** 0.5)
 
 
+@pytest.mark.parametrize(("schedule", "kept"), [("constant", 1), ("linear", 3)])
+def test_a_tie_on_validation_goes_to_the_later_epoch_if_the_rate_falls(schedule, kept):
+    only_one_unseen = leave_one_out(log_of([[1, 2, 3, 4, 4]], 4))
+    assert run(only_one_unseen, schedule=schedule)[1].best_epoch == kept
+
+
 def test_the_average_is_of_the_epochs_weights():
     ends = [bits(run(epochs=epochs, eval_every=0)[0]) for epochs in (1, 2, 3)]
     expected = ends[0].lerp(ends[1], 2 / 3).lerp(ends[2], 1 / 2)

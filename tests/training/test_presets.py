@@ -62,7 +62,20 @@ def test_the_temperature_follows_the_scores(split, preset, overrides, scores, co
 def test_auto_takes_enough_steps_and_bounds_its_work(users, length):
     chosen = presets.auto(presets.LogShape(users, 5000, users * length, 0.0))
     assert chosen["epochs"] * users / chosen["batch_size"] >= 1400
-    assert chosen["epochs"] == 2 or chosen["epochs"] * users * length <= 45_000_000
+    loss_flops = 6 * chosen["dim"] * chosen["negatives"] * users * length
+    assert chosen["epochs"] == 2 or chosen["epochs"] * loss_flops <= 16e12
+
+
+def test_auto_is_lazy_where_a_step_touches_little_of_a_large_table():
+    assert presets.auto(presets.LogShape(500_000, 99_000, 1_700_000, 0.0))["lazy_adam"]
+    assert "lazy_adam" not in presets.auto(presets.LogShape(500_000, 30_000, 5_000_000, 0.0))
+
+
+def test_a_first_event_cannot_repeat_so_does_not_dilute_the_share():
+    lists = [[1, 1, 3, 4]] * 3 + [[1, 2, 3, 4]] * 17 + [[5]] * 30
+    log = Log(Histories.from_lists(lists), Ids.numbered(len(lists), first=0), Ids.numbered(9))
+    assert presets.LogShape.of(leave_one_out(log)) == (20, 9, 20, 0.15)
+    assert not resolve(leave_one_out(log)).exclude_seen
 
 
 def test_a_baseline_keeps_its_own_papers_settings(split):
