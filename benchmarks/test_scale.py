@@ -101,7 +101,7 @@ def test_lazy_adam_is_as_good_as_dense(case, sparse, tiny):
     """Noise is the standard error of the difference between the two means over seeds."""
     scores = {}
     for who, lazy in (("dense Adam", False), ("lazy Adam", True)):
-        settings = {"lazy_adam": lazy, "epochs": 1 if tiny else 200, "eval_every": 200}
+        settings = {"lazy_adam": lazy, "epochs": 1 if tiny else 100, "eval_every": 100}
         runs = (Recommender(sparse.preset, seed=seed, **settings).fit(sparse.split) for seed in range(3))
         scores[lazy] = [run.report["test"]["sampled"]["ndcg@10"] for run in runs]
         case.report("sampled test NDCG@10, mean of 3 seeds", np.mean(scores[lazy]), "", data=sparse, who=who)

@@ -26,6 +26,7 @@ OURS = "sasrec-fast"
 # 64 rows stay clear of wgmma with two warps.
 SWEEP = {
     "pairs": [{"warps": 2}, {"rows": 16, "warps": 2}, {"rows": 64, "warps": 2}],
+    "token_loss": [{"warps": 8}],
     "linear": [{"rows": 16}, {"warps": 2}, {"depth": 32}],
     "weight_gradient": [{"depth": 128}, {"rows": 64, "warps": 2}],
     "rows": [{"rows": 8}, {"rows": 32}],

@@ -247,9 +247,11 @@ def shared_loss(
         hidden, examples.targets, examples.offsets, run.optional(examples.log_q), ids, rows, bits, owners,
         anchors, hidden_inverse, d_table, sequences, int(examples.log_q is not None), *sizes, *loss.arguments,
     )  # fmt: skip
+    tile = run.tile("token_loss", width)
+    across = cdiv(width, tile.columns)
+    run.over_tokens(token_loss_kernel, tile, table, total, d_hidden, *shared, grid=(across,))
     tile = run.tile("pairs", width)
     across, down = cdiv(width, tile.columns), cdiv(candidates, tile.rows)
-    run.over_tokens(token_loss_kernel, tile, table, total, d_hidden, *shared, grid=(across,))
     splits = 1 if group else min(cdiv(PROGRAMS, down * across), cdiv(4 * run.tokens, TOKENS_PER_SUM))
     run.launch(candidate_gradient_kernel, (down, across, splits), *run.extent, inverse, *shared, TILE=tile)
     return d_hidden

@@ -37,6 +37,13 @@ TILES = {
         "fp32": Tile(32, 64, 16),
         "odd": Tile(32, 32, 16),
     },
+    # As "pairs", with more running sums for each row: on sm_80 four warps have too few registers when odd.
+    "token_loss": {
+        "half": Tile(32, 64, 64),
+        "tf32": Tile(32, 64, 32),
+        "fp32": Tile(32, 64, 16),
+        "odd": Tile(32, 32, 16, warps=8),
+    },
     "weight_gradient": {"half": Tile(32, 64, 64), "tf32": Tile(32, 64, 32), "fp32": Tile(32, 64, 16)},
     "rows": {"half": Tile(16, 64, 16), "fp32": Tile(16, 64, 16)},
 }

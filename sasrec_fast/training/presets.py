@@ -139,10 +139,8 @@ def auto(shape: LogShape) -> Values:
 
 
 def _affordable_epochs(values: Values, shape: LogShape) -> int:
-    dim = values["dim"]
-    block = (
-        4 * dim + 2 * (values.get("ffn_dim") or dim) + min(values["max_len"], shape.targets // shape.users)
-    )
+    dim, length = values["dim"], min(values["max_len"], shape.targets // shape.users)
+    block = 4 * dim + 2 * (values.get("ffn_dim") or dim) + length
     flops_a_target = 6 * dim * (values["blocks"] * block + min(values["negatives"], shape.items))
     return int(_AUTO_FLOPS / flops_a_target / max(1, shape.targets))
 

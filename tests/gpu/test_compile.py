@@ -43,6 +43,7 @@ def covering():
     for objective in ("one", "softmax"):
         yield "sm_90", step("bf16", 50, objective=objective)
     yield "sm_80", step("fp32", 50, objective="many")
+    yield "sm_80", op("shared_loss", BF16, 50)  # the nearest to spilling
     yield "sm_90", op("qkv", BF16, 64)
     yield "sm_90", op("causal_attention", BF16, 50, 2, BF16)
     yield "sm_89", op("ffn", FP16, 512, 2048)
