@@ -48,6 +48,7 @@ def test_the_command_line_trains_as_on_the_torch_back_end(tmp_path):
         ("fp32", 10, {"padding": "constant", "scores": "cosine"}, Objective("sampled-softmax", 9)),
     ],
 )
+@pytest.mark.slow
 def test_rounding_stays_well_inside_the_first_use_check(precision, dim, changes, objective):
     """Or it would raise false alarms on hardware."""
     settings = StepSettings(objective=objective, adam=AdamSettings(lazy=dim == 10), precision=precision)
