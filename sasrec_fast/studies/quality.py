@@ -44,7 +44,8 @@ def run(lab: Lab) -> Result:
     method = [
         *protocol_notes(lab),
         f"± is half a 95% interval over users, of the mean over {lab.options.seeds} seed(s). The difference "
-        "is in NDCG@10, paired by user. Seed spread is the standard deviation of NDCG@10 over seeds.",
+        "is in NDCG@10, paired by user, and with several seeds its ± takes in their luck too. Seed spread "
+        "is the standard deviation of NDCG@10 over seeds.",
         "The Markov chain is SASRec with no blocks, no positions and a separate output table: it sees only "
         "the last item.",
         "Caser and GRU4Rec+ have their authors' settings at SASRec's width. The whole-sequence GRU has "

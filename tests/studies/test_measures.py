@@ -19,7 +19,7 @@ from sasrec_fast.studies.cells import process_context
 from sasrec_fast.studies.plots import drawable
 from sasrec_fast.studies.runs import Job
 from sasrec_fast.studies.scaling import exponent, reshaped
-from sasrec_fast.studies.scores import margin
+from sasrec_fast.studies.scores import margin, score
 
 
 @given(st.lists(st.floats(0, 1), min_size=2, max_size=30), st.integers(1, 4))
@@ -99,6 +99,18 @@ def test_a_taste_for_recent_items_is_not_taken_for_a_taste_for_like_ones():
     assert lifts[1, 1] == pytest.approx((0.5 + 0.5 + 0.25) / 3)
     assert lifts[1, 1] > 2 * lifts[1, 0]
     np.testing.assert_allclose(affinity.over_recency(), [[1, np.nan], [1, 1]])
+
+
+def test_the_interval_of_a_change_takes_in_the_luck_of_the_seeds():
+    """Within a seed every user scores the same, so all of the interval is the seeds'."""
+
+    def seeds(*levels):
+        return [SimpleNamespace(test=SimpleNamespace(values=lambda *_, x=x: np.full(4, x))) for x in levels]
+
+    cases = SimpleNamespace(sample=lambda count: SimpleNamespace(users=np.arange(count)))
+    lab = SimpleNamespace(split=SimpleNamespace(test=cases))
+    found = score(lab, seeds(0.4, 0.6), seeds(0.3, 0.3), "full", "ndcg@10")
+    assert (found.change, found.change_margin) == pytest.approx((0.2, 1.96 * 0.1))
 
 
 def test_a_name_that_the_font_lacks_is_drawn_as_its_number():
