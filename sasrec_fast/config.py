@@ -153,7 +153,8 @@ class Objective:
 class AdamSettings:
     """Adam with decoupled weight decay on matrices and tables. `clip` bounds the gradient's norm; 0 is off.
 
-    With `lazy`, a row of an item table whose gradient is zero is left alone: no momentum and no decay.
+    With `lazy`, a row of an item table is left alone while its gradient is zero. With its next gradient it
+    first makes up for the steps that it missed.
     """
 
     beta1: float = 0.9

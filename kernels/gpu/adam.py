@@ -20,8 +20,8 @@ from .tiles import BLOCK
 PARTS = 256
 _PARTS = tl.constexpr(PARTS)
 _BLOCK = tl.constexpr(BLOCK)
-# Fields of a step's scalars, and of what is recorded about it.
-LOSS, PER_TARGET, RATE, FIRST_CORRECTION, SECOND_CORRECTION = (tl.constexpr(field) for field in range(5))
+# Fields of a step's scalars, and of what is recorded about it. STEP has the bits of an int32.
+LOSS, PER_TARGET, RATE, FIRST_CORRECTION, SECOND_CORRECTION, STEP = (tl.constexpr(i) for i in range(6))
 RECORD = ("loss", "norm", "applied")
 
 
@@ -75,18 +75,28 @@ def squares_kernel(
 
 
 @triton.jit
+def _move(mean, square, scalars_ptr, eps):
+    spread = tl.sqrt_rn(square / tl.load(scalars_ptr + SECOND_CORRECTION)) + eps
+    stride = tl.load(scalars_ptr + RATE) / tl.load(scalars_ptr + FIRST_CORRECTION)
+    return stride * mean / spread
+
+
+@triton.jit
 def _updated(value, gradient, mean, square, shrink, scalars_ptr, mean_share, square_share, eps):
     mean += (gradient - mean) * mean_share
     square += (gradient * gradient - square) * square_share
-    spread = tl.sqrt_rn(square / tl.load(scalars_ptr + SECOND_CORRECTION)) + eps
-    stride = tl.load(scalars_ptr + RATE) / tl.load(scalars_ptr + FIRST_CORRECTION)
-    return value * shrink - stride * mean / spread, mean, square
+    return value * shrink - _move(mean, square, scalars_ptr, eps), mean, square
+
+
+@triton.jit
+def _power(share, exponent):
+    return tl.exp2(tl.log2(tl.maximum(share, 1e-30)) * exponent)
 
 
 @triton.jit
 def _update_rows(
     table_ptr, rows, shared_rows, d_tables_ptr, means_ptr, squares_ptr, width, lazy, applied, scale,
-    shrink, scalars_ptr, mean_share, square_share, eps, TILE: tl.constexpr,
+    shrink, scalars_ptr, mean_share, square_share, eps, fade, row_steps_ptr, TILE: tl.constexpr,
 ):  # fmt: skip
     changed = (rows >= 0) & applied
     if lazy:
@@ -97,26 +107,35 @@ def _update_rows(
             )
         changed &= tl.sum(nonzero, 1) > 0
     own, shared = only_if(changed, rows), only_if(changed, shared_rows)
+    step, counted = tl.load(scalars_ptr + STEP).to(tl.int32, bitcast=True), only_if(lazy != 0, shared)
+    missed = tl.maximum(step - lookup(row_steps_ptr, counted), 0).to(tl.float32)[:, None]
     for start in range(0, width, TILE.columns):
         columns = start + tl.arange(0, TILE.columns)
+        value = load(table_ptr, own, columns, width)
+        mean, square = load(means_ptr, shared, columns, width), load(squares_ptr, shared, columns, width)
+        if lazy:
+            moves = fade / (1 - fade) * (1 - _power(fade, missed))
+            value = value * _power(shrink, missed) - _move(mean * moves, square, scalars_ptr, eps)
+            mean *= _power(1 - mean_share, missed)
+            square *= _power(1 - square_share, missed)
+        gradient = load(d_tables_ptr, shared, columns, width) * scale
         value, mean, square = _updated(
-            load(table_ptr, own, columns, width), load(d_tables_ptr, shared, columns, width) * scale,
-            load(means_ptr, shared, columns, width), load(squares_ptr, shared, columns, width),
-            shrink, scalars_ptr, mean_share, square_share, eps,
-        )  # fmt: skip
+            value, gradient, mean, square, shrink, scalars_ptr, mean_share, square_share, eps
+        )
         tl.debug_barrier()
         store(table_ptr, own, columns, width, value)
         store(means_ptr, shared, columns, width, mean)
         store(squares_ptr, shared, columns, width, square)
         store(d_tables_ptr, shared_rows, columns, width, zeros(TILE))
+    tl.store(row_steps_ptr + counted, step + 1, mask=counted >= 0)
 
 
 @kernel
 def adam_kernel(
     halted_ptr, scalars_ptr, parts_ptr, slots_ptr, d_dense_ptr, d_tables_ptr, ids_ptr, claims_ptr,
     parts, size, has_ids, entries, tables, table_rows, width, cursor_ptr, records_ptr, dense_ptr,
-    dense_moments_ptr, first_table_ptr, second_table_ptr, table_moments_ptr, decayed, mean_share,
-    square_share, eps, weight_decay, clip, lazy, TILE: tl.constexpr,
+    dense_moments_ptr, first_table_ptr, second_table_ptr, table_moments_ptr, row_steps_ptr, decayed,
+    mean_share, square_share, fade, eps, weight_decay, clip, lazy, TILE: tl.constexpr,
 ):  # fmt: skip
     per_target = tl.load(scalars_ptr + PER_TARGET)
     loss = tl.load(scalars_ptr + LOSS) * per_target
@@ -151,13 +170,13 @@ def adam_kernel(
         squares_ptr = table_moments_ptr + tables.to(tl.int64) * table_rows * width
         _update_rows(
             first_table_ptr, rows, rows, d_tables_ptr, table_moments_ptr, squares_ptr, width, lazy, applied,
-            scale, shrink, scalars_ptr, mean_share, square_share, eps, TILE,
+            scale, shrink, scalars_ptr, mean_share, square_share, eps, fade, row_steps_ptr, TILE,
         )  # fmt: skip
         if tables > 1:
             _update_rows(
                 second_table_ptr, rows, _in_second(rows, 1, table_rows), d_tables_ptr, table_moments_ptr,
                 squares_ptr, width, lazy, applied, scale, shrink, scalars_ptr, mean_share, square_share, eps,
-                TILE,
+                fade, row_steps_ptr, TILE,
             )  # fmt: skip
 
 
@@ -172,6 +191,7 @@ class State(NamedTuple):
     tables: list[Tensor]  # one or two, [V + 1, D]
     d_tables: Tensor  # their rows end to end
     table_moments: Tensor
+    row_steps: Tensor  # int32; empty unless lazy
 
 
 class Progress(NamedTuple):
@@ -196,10 +216,11 @@ class Progress(NamedTuple):
 
 class Update:
     def __init__(
-        self, state: State, betas: tuple[float, float], eps: float, decay: float, clip: float, lazy: bool
+        self, state: State, fades: tuple[float, ...], eps: float, decay: float, clip: float, lazy: bool
     ) -> None:
+        """`fades` are the two betas, and what a row's move shrinks by in a step with no gradient."""
         self.state, self.lazy = state, lazy
-        self.options = (state.decayed, 1 - betas[0], 1 - betas[1], eps, decay, clip, int(lazy))
+        self.options = (state.decayed, 1 - fades[0], 1 - fades[1], fades[2], eps, decay, clip, int(lazy))
         self.run = Run(state.dense, *state.tables[0].shape)
         self.parts = self.run.new(PARTS + 1)
         self.claims = self.run.new(self.run.tokens * lazy, dtype=torch.int32)
@@ -223,5 +244,5 @@ class Update:
         run.launch(
             adam_kernel, (cdiv(size, BLOCK) + cdiv(entries, tile.rows),), *shared, progress.cursor,
             progress.records, state.dense, state.dense_moments, state.tables[0], state.tables[-1],
-            state.table_moments, *self.options, TILE=tile,
+            state.table_moments, state.row_steps, *self.options, TILE=tile,
         )  # fmt: skip

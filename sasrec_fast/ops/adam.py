@@ -20,6 +20,11 @@ class Gradients(NamedTuple):
     values: Tensor  # [R, D]
 
 
+def momentum_fade(settings: AdamSettings) -> float:
+    """With no gradient, each move is this share of the one before. Kept below 1 whatever the betas."""
+    return settings.beta1 and settings.beta1 / math.sqrt(max(settings.beta1, settings.beta2))
+
+
 class Adam:
     def __init__(self, weights: Weights, config: SASRecConfig, settings: AdamSettings) -> None:
         self.settings = settings
@@ -29,16 +34,19 @@ class Adam:
         # Index 0 is the gradient's running mean, index 1 its square's.
         self.dense_moments = weights.items.new_zeros(2, sum(tensor.numel() for tensor in self.dense))
         self.table_moments = weights.items.new_zeros(2, len(self.tables) * rows, dim)
+        # How many steps each row of a lazy table is up to date with.
+        self.row_steps = weights.items.new_zeros(len(self.tables) * rows * settings.lazy, dtype=torch.int32)
 
     def state_dict(self) -> dict[str, Tensor]:
         """The same on every back end, so a run can resume on another."""
-        return {"dense_moments": self.dense_moments, "table_moments": self.table_moments}
+        moments = {"dense_moments": self.dense_moments, "table_moments": self.table_moments}
+        return moments | ({"row_steps": self.row_steps} if self.settings.lazy else {})
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        for name, moments in self.state_dict().items():
-            if name not in state or state[name].shape != moments.shape:
+        for name, own in self.state_dict().items():
+            if name not in state or state[name].shape != own.shape:
                 raise InputError(f"the stored optimizer's {name} do not fit this model")
-            moments.copy_(state[name])
+            own.copy_(state[name])
 
     def apply(self, gradients: Gradients, rate: float, step: int) -> bool:
         """The update of `step`, counted from 0. Changes nothing, and says so, if anything is not finite."""
@@ -60,8 +68,10 @@ class Adam:
             rows, values = gradients.rows[own].long() % size, gradients.values[own] * scale
             if self.settings.lazy:
                 touched, touched_moments = table[rows], moments[:, rows]
+                row_steps = self.row_steps[index * size :]
+                self._catch_up(touched, touched_moments, (step - row_steps[rows]).clamp(min=0), rate, step)
                 self._update(touched, values, touched_moments, rate, step)
-                table[rows], moments[:, rows] = touched, touched_moments
+                table[rows], moments[:, rows], row_steps[rows] = touched, touched_moments, step + 1
             else:
                 self._update(table, torch.zeros_like(table).index_copy_(0, rows, values), moments, rate, step)
         return True
@@ -72,5 +82,17 @@ class Adam:
         square = moments[1].lerp_(gradient.square(), 1 - settings.beta2)
         if tensor.ndim > 1:
             tensor.mul_(1 - rate * settings.weight_decay)
+        self._move(tensor, mean, square, rate, step)
+
+    def _catch_up(self, rows: Tensor, moments: Tensor, missed: Tensor, rate: float, step: int) -> None:
+        """What `missed` updates with no gradient would have done, at this step's rate and corrections."""
+        settings, fade, missed = self.settings, momentum_fade(self.settings), missed[:, None].to(rows.dtype)
+        rows.mul_(max(0.0, 1 - rate * settings.weight_decay) ** missed)
+        self._move(rows, moments[0] * (fade / (1 - fade) * (1 - fade**missed)), moments[1], rate, step)
+        moments[0].mul_(settings.beta1**missed)
+        moments[1].mul_(settings.beta2**missed)
+
+    def _move(self, tensor: Tensor, mean: Tensor, square: Tensor, rate: float, step: int) -> None:
+        settings = self.settings
         spread = (square / (1 - settings.beta2 ** (step + 1))).sqrt_().add_(settings.eps)
         tensor.addcdiv_(mean, spread, value=-rate / (1 - settings.beta1 ** (step + 1)))

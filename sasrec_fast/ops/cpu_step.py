@@ -10,7 +10,7 @@ from ..config import AdamSettings, SASRecConfig
 from ..kernels.cpu.arrays import NO_IDS, NO_ROWS, GradientBuffers, floats, ids, ragged
 from ..kernels.cpu.loader import native
 from . import cpu_arguments as arguments
-from .adam import Adam, Gradients
+from .adam import Adam, Gradients, momentum_fade
 from .cpu_arguments import threads
 from .step import Plan, Share, Stepper
 from .weights import Weights
@@ -19,21 +19,23 @@ from .weights import Weights
 class CpuAdam(Adam):
     def __init__(self, weights: Weights, config: SASRecConfig, settings: AdamSettings) -> None:
         super().__init__(weights, config, settings)
-        dense, tables, moments = self.dense, self.tables, (self.dense_moments, self.table_moments)
+        dense, tables = self.dense, self.tables
+        state = self.dense_moments, self.table_moments, self.row_steps
 
         def kernel() -> Any:  # holds no `self`: a cycle would keep the moments until the collector runs
             # numpy() itself, which never copies: the kernel must write to the parameters, or refuse them.
             return native().Adam(
                 [tensor.numpy() for tensor in dense],
                 [tensor.numpy() for tensor in tables],
-                *(tensor.numpy() for tensor in moments),
+                *(tensor.numpy() for tensor in state),
                 [tensor.ndim > 1 for tensor in dense],
                 config.dim,
                 (settings.beta1, settings.beta2, settings.eps, settings.weight_decay, settings.clip),
+                momentum_fade(settings),
                 settings.lazy,
             )
 
-        self._kernel = arguments.Borrower([*dense, *tables, *moments], kernel)
+        self._kernel = arguments.Borrower([*dense, *tables, *state], kernel)
 
     def apply(self, gradients: Gradients, rate: float, step: int) -> bool:
         arrays = floats(gradients.dense), ids(gradients.rows), floats(gradients.values)

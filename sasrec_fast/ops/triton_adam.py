@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..config import AdamSettings, SASRecConfig
 from ..kernels.gpu.adam import RECORD, Progress, State, Update
-from .adam import Adam, Gradients
+from .adam import Adam, Gradients, momentum_fade
 from .weights import Weights
 
 
@@ -19,10 +19,11 @@ def padded_width(size: int) -> int:
 
 
 def step_scalars(settings: AdamSettings, target_counts: Tensor, rates: Tensor, steps: Tensor) -> Tensor:
-    """[steps, 5], in the order that the kernels' `adam` module names. The loss starts at zero."""
+    """[steps, 6], in the order that the kernels' `adam` module names. The loss starts at zero."""
     corrections = [1 - beta ** (steps.double() + 1) for beta in (settings.beta1, settings.beta2)]
     per_target = 1 / target_counts.double().clamp(min=1)
-    return torch.stack([torch.zeros_like(per_target), per_target, rates.double(), *corrections], 1).float()
+    numbers = torch.stack([torch.zeros_like(per_target), per_target, rates.double(), *corrections], 1).float()
+    return torch.cat([numbers.view(torch.int32), steps.int()[:, None]], 1).view(torch.float32)
 
 
 class TritonAdam(Adam):
@@ -47,11 +48,11 @@ class TritonAdam(Adam):
         self.slots = torch.cat([numbers[:0], *slots]).to(like.device)
         self.state = State(
             like.new_zeros(size), like.new_zeros(size), self.slots.int(), decayed, self.dense_moments,
-            self.tables, like.new_zeros(self.table_moments.shape[1:]), self.table_moments,
+            self.tables, like.new_zeros(self.table_moments.shape[1:]), self.table_moments, self.row_steps,
         )  # fmt: skip
-        betas = (settings.beta1, settings.beta2)
+        fades = (settings.beta1, settings.beta2, momentum_fade(settings))
         self.update = Update(
-            self.state, betas, settings.eps, settings.weight_decay, settings.clip, settings.lazy
+            self.state, fades, settings.eps, settings.weight_decay, settings.clip, settings.lazy
         )
         self.progress = Progress.of(1, like.device)
 

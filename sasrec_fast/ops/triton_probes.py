@@ -195,9 +195,9 @@ def _updated(
     adam = backend.adam(weights, config, settings)
     before = _flat(adam.dense + adam.tables)
     with torch.no_grad():
-        for step in range(2):
+        for step in (0, 3):  # lazy rows have steps to make up for
             adam.apply(gradients, 0.1, step)
-    moments = [[moment] for both in adam.state_dict().values() for moment in both]
+    moments = [[moment] for both in (adam.dense_moments, adam.table_moments) for moment in both]
     return [[_flat(adam.dense + adam.tables) - before], *moments]
 
 

@@ -42,11 +42,15 @@ def settings_of(objective=None, precision="fp32", team=None, **adam):
     )
 
 
+def state_of(adam):
+    """Each moment is compared on its own scale."""
+    return {name: tuple(kept) if "moments" in name else kept for name, kept in adam.state_dict().items()}
+
+
 def trained(backend, weights, config, settings, plan, events, make=None):
     stepper = (make or type(backend).stepper)(backend, weights, config, settings, events)
-    losses = stepper.run(plan)
-    moments = {name: tuple(both) for name, both in stepper.adam.state_dict().items()}
-    return {"losses": torch.tensor(losses, dtype=torch.float64), "weights": weights, "adam": moments}
+    losses = torch.tensor(stepper.run(plan), dtype=torch.float64)
+    return {"losses": losses, "weights": weights, "adam": state_of(stepper.adam)}
 
 
 def trained_op_by_op(*inputs):
@@ -158,9 +162,31 @@ def test_adam(agree, options, variant, dim):
         adam = backend.adam(weights, config, AdamSettings(**ADAM_OPTIONS[options]))
         for step, (loss, dense, rows, values) in enumerate(steps):
             assert adam.apply(Gradients(loss, dense.detach(), rows, values.detach()), 0.01, step)
-        return weights, {name: tuple(both) for name, both in adam.state_dict().items()}
+        return weights, state_of(adam)
 
     agree(compute, weights, steps)
+
+
+@pytest.mark.parametrize(("beta1", "beta2"), cases([(0.9, 0.98), (0.5, 0.5), (0.0, 0.0)], [(0.9, 0.98)]))
+def test_a_lazy_row_is_where_dense_adam_has_it_whenever_it_is_touched(any_subject, beta1, beta2):
+    """Late in training, where the bias corrections no longer change. Past 2^24, a float could not count."""
+    config, first = config_of("1-block", items=11, blocks=0, tied_output=False), 2**24 + 1
+    rows, start = 2 * (config.items + 1), weights_of(config)
+    dense = torch.zeros(sum(part.numel() for part in start.dense(config)))
+    touches = [torch.arange(rows)[:: step + 1].int() for step in (0, 1, 2, 4, 6, 0)]
+    values = [torch.randn(len(touched), config.dim) for touched in touches]
+    tables = []
+    for lazy in (False, True):
+        settings = AdamSettings(beta1=beta1, beta2=beta2, weight_decay=0.5, lazy=lazy)
+        adam = any_subject.backend.adam(any_subject.place(start), config, settings)
+        adam.row_steps.fill_(first)
+        for step, own in enumerate(zip(touches, values, strict=True)):
+            gradients = Gradients(1.0, *(part.to(any_subject.device) for part in (dense, *own)))
+            assert adam.apply(gradients, 1e-3, first + step)
+        tables.append((torch.cat(adam.tables).cpu() - torch.cat(start.tables()), *adam.table_moments.cpu()))
+    # Only the order of decay and moves differs: a share of rate * decay for each missed step.
+    for eager, caught_up in zip(*tables, strict=True):
+        assert (caught_up - eager).norm() < 4 * 1e-3 * 0.5 * eager.norm()
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])

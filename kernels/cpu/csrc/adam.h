@@ -4,12 +4,13 @@
 #include <cmath>
 
 #include "checks.h"
+#include "functions.h"
 #include "parallel.h"
 
 namespace sasrec {
 
 struct AdamSettings {
-  double beta1, beta2, eps, weight_decay, clip;
+  double beta1, beta2, eps, weight_decay, clip, fade;
   bool lazy;
 };
 
@@ -23,22 +24,34 @@ class Adam {
     bool decays;
   };
 
+  // What a lazy row's missed steps come to: three factors, and how many more moves its momentum had in it.
+  struct Arrears {
+    float mean, square, kept, moves;
+  };
+
   struct Update {
     float gradient_scale, mean_rate, square_rate, eps, kept, step_size;
 
+    ALWAYS_INLINE Floats move(Floats mean, Floats square) const {
+      return mean / (sqrt(square) + eps) * step_size;
+    }
+
     ALWAYS_INLINE void operator()(float* values, const float* gradient, float* means, float* squares,
-                                  Index size) const {
+                                  Index size, const Arrears* owed = nullptr) const {
       const Update u = *this;
       for_vectors(size, [&](Index i, int count) {
         const Floats g = load_first(gradient + i, count) * u.gradient_scale;
         Floats mean = load_first(means + i, count), square = load_first(squares + i, count);
+        Floats value = load_first(values + i, count);
+        if (owed) {
+          value = value * owed->kept - u.move(mean * owed->moves, square);
+          mean *= owed->mean, square *= owed->square;
+        }
         mean += (g - mean) * u.mean_rate;
         square += (g * g - square) * u.square_rate;
         store_first(means + i, mean, count);
         store_first(squares + i, square, count);
-        store_first(values + i,
-                    load_first(values + i, count) * u.kept - mean / (sqrt(square) + u.eps) * u.step_size,
-                    count);
+        store_first(values + i, value * u.kept - u.move(mean, square), count);
       });
     }
   };
@@ -47,12 +60,13 @@ class Adam {
   std::vector<Piece> pieces;
   std::vector<Out> tables;
   float *dense_moments, *table_moments;
+  int32_t* row_steps;
   Index dense_size = 0, table_rows;
   int dim;
 
  public:
   Adam(const std::vector<Out>& dense, const std::vector<bool>& decays, const std::vector<Out>& item_tables,
-       int width, Out dense_state, Out table_state, AdamSettings how)
+       int width, Out dense_state, Out table_state, Array<int32_t> steps, AdamSettings how)
       : settings(how), tables(item_tables), dim(width) {
     require(dense.size() == decays.size() && !tables.empty() && dim > 0 && tables[0].size >= dim,
             "Adam's parameters");
@@ -66,6 +80,7 @@ class Adam {
     for (const Out& table : tables) table.exactly(table_rows * dim, "a table's size");
     dense_moments = dense_state.exactly(2 * dense_size, "Adam's moments");
     table_moments = table_state.exactly(2 * all_rows() * dim, "Adam's moments");
+    row_steps = steps.exactly(settings.lazy ? all_rows() : 0, "Adam's row steps");
     for (const Out& table : tables) prefer_huge_pages(table.data, table.size * sizeof(float), true);
     prefer_huge_pages(table_moments, table_state.size * sizeof(float), true);
   }
@@ -78,6 +93,7 @@ class Adam {
     require(
         std::adjacent_find(rows.data, rows.data + rows.size, std::greater_equal<>()) == rows.data + rows.size,
         "a gradient's rows must ascend");
+    require(0 <= step && (step < INT32_MAX || !settings.lazy), "the step's number");
     const double norm = std::sqrt(sum_of_squares(dense, threads) + sum_of_squares(values, threads));
     if (!std::isfinite(norm)) return false;
 
@@ -100,7 +116,8 @@ class Adam {
         float* const means = dense_moments + piece.offset;
         own(piece.values, dense.data + piece.offset, means, means + dense_size, piece.size);
       } else if (settings.lazy) {
-        update_touched(update, rows, values, task * band, std::min(rows.size, (task + 1) * band));
+        update_touched(update, int32_t(step), rows, values, task * band,
+                       std::min(rows.size, (task + 1) * band));
       } else {
         // Back and forth: if the cache holds only part of the table, that is the part that comes first.
         if (step % 2) task = table_tasks - 1 - task;
@@ -150,17 +167,25 @@ class Adam {
     }
   }
 
-  void update_touched(const Update& update, Ids rows, In values, Index first, Index last) const {
+  void update_touched(const Update& update, int32_t step, Ids rows, In values, Index first,
+                      Index last) const {
     constexpr Index AHEAD = 4;  // in a large table every row is a cache miss
+    const auto log2 = [](double share) { return float(std::log2(std::max(share, 1e-30))); };
+    const Floats logs = {log2(settings.beta1), log2(settings.beta2), log2(update.kept), log2(settings.fade)};
+    const float all_moves = float(settings.fade / (1 - settings.fade));
     for (Index i = first; i < last; ++i) {
       const Index row = rows[i], coming = rows[std::min(i + AHEAD, last - 1)];
       for (int f = 0; f < dim; f += 16) {
         for (const float* start : {row_values(coming), row_means(coming), row_squares(coming)})
           __builtin_prefetch(start + f, 1);
       }
+      __builtin_prefetch(row_steps + coming, 1);
       const float* const gradient = &values[i * dim];
       if (std::all_of(gradient, gradient + dim, [](float g) { return g == 0; })) continue;
-      update(row_values(row), gradient, row_means(row), row_squares(row), dim);
+      const Index missed = std::max<Index>(0, Index(step) - std::exchange(row_steps[row], step + 1));
+      const Floats powers = exp2_nonpositive(logs * float(missed));
+      const Arrears owed{powers[0], powers[1], powers[2], all_moves * (1 - powers[3])};
+      update(row_values(row), gradient, row_means(row), row_squares(row), dim, missed ? &owed : nullptr);
     }
   }
 };

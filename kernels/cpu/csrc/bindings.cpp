@@ -266,13 +266,14 @@ void bind_training(nb::module_& m) {
       .def(
           "__init__",
           [](Adam* self, const std::vector<Out>& dense, const std::vector<Out>& tables, Out dense_moments,
-             Out table_moments, const std::vector<bool>& decays, int dim,
-             const std::array<double, 5>& numbers, bool lazy) {
+             Out table_moments, Array<int32_t> row_steps, const std::vector<bool>& decays, int dim,
+             const std::array<double, 5>& numbers, double fade, bool lazy) {
             const auto [beta1, beta2, eps, weight_decay, clip] = numbers;
-            new (self) Adam(dense, decays, tables, dim, dense_moments, table_moments,
-                            {beta1, beta2, eps, weight_decay, clip, lazy});
+            new (self) Adam(dense, decays, tables, dim, dense_moments, table_moments, row_steps,
+                            {beta1, beta2, eps, weight_decay, clip, fade, lazy});
           },
-          nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>())
+          nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>(),
+          nb::keep_alive<1, 6>())
       .def(
           "apply",
           [](const Adam& self, In dense, Ids rows, In values, double rate, int64_t step, int threads) {
