@@ -72,7 +72,7 @@ NEVER_INLINE void multiply_bf16(Arena& arena, Matrix out, Scalars a, Matrix b, E
     const Arena::Scope strip_scope(arena);
     const Matrix strip =
         pair_rows(arena, b.from(0, vector).floats(0), b.stride * LANES, size.depth, vectors * LANES);
-    const Start own{start.bias, start.addend ? start.addend.from(0, vector) : Matrix{}};
+    const Start own{start.bias, start.addend ? start.addend.from(0, vector) : Rows{}};
     multiply_with<Bf16Math>(out.from(0, vector), paired, strip, {size.rows, (size.depth + 1) / 2, vectors},
                             own);
   });
@@ -83,7 +83,7 @@ NEVER_INLINE void add_dots_bf16(Arena& arena, float* out, Matrix a, int rows, Ma
   const Arena::Scope scope(arena);
   const Matrix left = pair_columns(arena, a.floats(0), a.stride * LANES, rows, vectors * LANES);
   const Matrix right = pair_columns(arena, b.floats(0), b.stride * LANES, columns, vectors * LANES);
-  add_dots_with<Bf16Math>(out, left, rows, right, columns, (vectors + 1) / 2);
+  add_dots_with<Bf16Math>({out, columns}, left, rows, right, columns, (vectors + 1) / 2);
 }
 
 }  // namespace sasrec

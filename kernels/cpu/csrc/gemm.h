@@ -8,10 +8,24 @@
 
 namespace sasrec {
 
+// A product's output. Its rows are whole vectors too, but may start anywhere.
+struct Rows {
+  float* data = nullptr;
+  Index stride = 0;  // in numbers
+
+  Rows() = default;
+  Rows(float* first, Index numbers) : data(first), stride(numbers) {}
+  Rows(Matrix m) : data(m.floats(0)), stride(m.stride * LANES) {}
+
+  explicit operator bool() const { return data; }
+  float* at(Index row, Index vector) const { return data + row * stride + vector * LANES; }
+  Rows from(Index row, Index vector) const { return {at(row, vector), stride}; }
+};
+
 // What a product is added to: a number for each row, a matrix (which may be the output), both or neither.
 struct Start {
   const float* bias = nullptr;
-  Matrix addend = {};
+  Rows addend = {};
 };
 
 struct Extent {
@@ -44,7 +58,7 @@ ALWAYS_INLINE void for_even_pieces(int n, int most, Body body) {
 }
 
 struct Product {
-  Matrix out;
+  Rows out;
   Scalars a;
   Matrix b;
   Start start;
@@ -59,6 +73,10 @@ void multiply_block(const Product& product, int row, int vector) {
     const Floats first = bias ? splat(bias[row + r]) : Floats{};
     UNROLL for (int v = 0; v < VECTORS; ++v) sums[r][v] = first;
   }
+  const Rows out = product.out.from(row, vector);
+  UNROLL for (int r = 0; r < ROWS; ++r) {
+    UNROLL for (int v = 0; v < VECTORS; v += 16 / LANES) __builtin_prefetch(out.at(r, v), 1);
+  }
   const Index a_row = product.a.row_stride, a_step = product.a.column_stride, b_step = product.b.stride;
   const float* a = product.a.data + row * a_row;
   const Floats* b = product.b.data + vector;
@@ -72,13 +90,14 @@ void multiply_block(const Product& product, int row, int vector) {
   }
   // Added last: a large running total would round away the small terms.
   if (product.start.addend) {
-    const Matrix addend = product.start.addend.from(row, vector);
+    const Rows addend = product.start.addend.from(row, vector);
     UNROLL for (int r = 0; r < ROWS; ++r) {
-      UNROLL for (int v = 0; v < VECTORS; ++v) sums[r][v] += addend[r][v];
+      UNROLL for (int v = 0; v < VECTORS; ++v) sums[r][v] += load(addend.at(r, v));
     }
   }
-  const Matrix out = product.out.from(row, vector);
-  UNROLL for (int r = 0; r < ROWS; ++r) { UNROLL for (int v = 0; v < VECTORS; ++v) out[r][v] = sums[r][v]; }
+  UNROLL for (int r = 0; r < ROWS; ++r) {
+    UNROLL for (int v = 0; v < VECTORS; ++v) store(out.at(r, v), sums[r][v]);
+  }
 }
 
 template <class Math, int... I>
@@ -88,14 +107,15 @@ constexpr auto multiply_blocks(std::integer_sequence<int, I...>) {
 }
 
 template <class Math>
-void multiply_with(Matrix out, Scalars a, Matrix b, Extent size, Start start) {
+void multiply_with(Rows out, Scalars a, Matrix b, Extent size, Start start) {
   static constexpr auto blocks =
       multiply_blocks<Math>(std::make_integer_sequence<int, BLOCK_VECTORS * MOST_BLOCK_ROWS>{});
   // Keeps a strip of b in the first-level cache, and each chain of roundings short.
   constexpr int DEEPEST = 128;
-  for_even_pieces(size.vectors, BLOCK_VECTORS, [&](int vector, int vectors) {
-    for_even_pieces(size.depth, DEEPEST, [&](int k, int depth) {
-      const Product product{out, a.from(0, k), b.from(k), k ? Start{nullptr, out} : start, depth};
+  for_even_pieces(size.depth, DEEPEST, [&](int k, int depth) {
+    // Outermost, so that this part of a wide layer's weights stays in the second-level cache for every strip.
+    const Product product{out, a.from(0, k), b.from(k), k ? Start{nullptr, out} : start, depth};
+    for_even_pieces(size.vectors, BLOCK_VECTORS, [&](int vector, int vectors) {
       for_even_pieces(size.rows, block_rows(vectors), [&](int row, int rows) {
         blocks[(vectors - 1) * MOST_BLOCK_ROWS + rows - 1](product, row, vector);
       });
@@ -140,7 +160,7 @@ constexpr auto dot_blocks(std::integer_sequence<int, I...>) {
 }
 
 template <class Math>
-void add_dots_with(float* out, Matrix a, int rows, Matrix b, int columns, int vectors) {
+void add_dots_with(Rows out, Matrix a, int rows, Matrix b, int columns, int vectors) {
   static constexpr auto blocks = dot_blocks<Math>(std::make_integer_sequence<int, DOT_ROWS * DOT_COLUMNS>{});
   constexpr int LONGEST = 512 / LANES;
   for_even_pieces(vectors, LONGEST, [&](int vector, int length) {
@@ -150,7 +170,7 @@ void add_dots_with(float* out, Matrix a, int rows, Matrix b, int columns, int ve
       for_even_pieces(rows, DOT_ROWS, [&](int row, int height) {
         for (int column = first; column < std::min(columns, first + band); column += DOT_COLUMNS) {
           const int width = std::min(DOT_COLUMNS, columns - column);
-          blocks[(height - 1) * DOT_COLUMNS + width - 1](out + Index(row) * columns + column, columns,
+          blocks[(height - 1) * DOT_COLUMNS + width - 1](out.at(row, 0) + column, out.stride,
                                                          a.from(row, vector), b.from(column, vector), length);
         }
       });

@@ -45,7 +45,7 @@ inline Matrix attend_last(const Tile& tile, const Tile& last, const Affine& qkv,
       const float inverse = 1 / sum_lanes(sum);
       for (int v = 0; v < vectors; ++v) row[v] *= inverse;
     }
-    add_dots_with<Fp32Math>(pooled + Index(s) * heads * dim, weights, heads, keys, dim, vectors);
+    add_dots_with<Fp32Math>({pooled + Index(s) * heads * dim, dim}, weights, heads, keys, dim, vectors);
   }
 
   last.from_tokens(folded, heads * dim, [&](Index s, Index f, int count) {

@@ -74,7 +74,14 @@ struct Tile {
 #if defined(SASREC_BF16)
     if (bf16) return add_dots_bf16(arena, out, a, rows, b, columns, vectors);
 #endif
-    add_dots_with<Fp32Math>(out, a, rows, b, columns, vectors);
+    // Turning b over costs less than the sums across lanes that it saves, but only pays for whole vectors.
+    const Arena::Scope scope(arena);
+    const int whole = columns / LANES, done = whole * LANES;
+    const Rows sums(out, columns);
+    if (whole)
+      multiply_with<Fp32Math>(sums, a.scalars(), by_token(b, done, true), {rows, tokens, whole},
+                              {nullptr, sums});
+    add_dots_with<Fp32Math>(sums.from(0, whole), a, rows, b.from(done), columns - done, vectors);
   }
 
   template <class Body>
@@ -118,9 +125,11 @@ struct Tile {
     });
   }
 
-  // [token][feature], with rows of zeros up to a whole vector of tokens.
-  Matrix by_token(Matrix in, int features) const {
-    const Matrix out = Matrix::take(arena, vectors * LANES, vectors_for(features));
+  // [token][feature], with rows of zeros up to a whole vector of tokens. Only if `spread` is its stride
+  // more than its width.
+  Matrix by_token(Matrix in, int features, bool spread = false) const {
+    const Matrix out = Matrix::take(arena, vectors * LANES,
+                                    spread ? odd_stride(vectors_for(features)) : vectors_for(features));
     to_tokens(in, features, [=](Index t, Index f, int, Floats x) { out[t][f / LANES] = x; });
     std::fill(out[tokens], out[vectors * LANES], Floats{});
     return out;
