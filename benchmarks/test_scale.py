@@ -4,13 +4,15 @@ import json
 import socket
 import statistics
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from sasrec_fast import Recommender
+from sasrec_fast import Recommender, SASRec, SASRecConfig
 from sasrec_fast.data import Shape, everything, generate, generated_like, write_csv
+from sasrec_fast.ops import cpu_search
 from sasrec_fast.ops.choice import choose
 from sasrec_fast.packed import Ragged
 from sasrec_fast.training.capacity import memory_needed
@@ -127,6 +129,18 @@ def test_top_10_of_a_million(case, tiny):
     assert torch.equal(
         found[0][sample], choose("torch", table).top_k(vectors[sample], table, 10, seen.take(sample))[1]
     )
+
+
+def test_one_user_among_a_million(case, tiny, monkeypatch):
+    config = SASRecConfig(items=3_000 if tiny else 1_000_000, dim=DIM, max_len=50)
+    model, history, found = SASRec(config).eval(), list(range(1, 21)), []
+    for what, least in (("top 10 for one user, exact rows only", 1 << 60), ("top 10 for one user", 0)):
+        monkeypatch.setattr(cpu_search, "SKETCH_FROM_BYTES", least)
+        search = model.backend.searcher(model.weights(), config, model.item_vectors())
+        facts = {"data": "random vectors, 1,000,000 items", "warmup": cpu_search.SKETCH_FROM_CALL}
+        case.time(what, partial(search, history, 10, history), rounds=21, **facts)
+        found.append(search(history, 10, history))
+    assert found[0] == found[1]
 
 
 def test_two_processes(case, dense, tiny, tmp_path):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..config import AdamSettings, Objective, SASRecConfig
 from ..kernels.cpu import loader
-from ..kernels.cpu.arrays import GradientBuffers, empty, flags, floats, ids, ragged
+from ..kernels.cpu.arrays import NO_IDS, GradientBuffers, empty, flags, floats, ids, ragged
 from ..kernels.cpu.loader import native
 from ..packed import Batch, Packed, Ragged
 from . import cpu_arguments as arguments
@@ -17,6 +17,7 @@ from .adam import Adam
 from .backend import Backend, Searcher
 from .checks import check_offsets
 from .cpu_arguments import threads
+from .cpu_search import CpuSearcher
 from .cpu_step import CpuAdam, CpuStepper
 from .layers import Sequences
 from .losses import WithGradients, refuse_second_derivative
@@ -129,7 +130,8 @@ class CpuBackend(NativeBackend):
         allowed: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         scores, items = empty(users.shape[0], k), np.empty((users.shape[0], k), np.int32)
-        native().top_k(*_ranked(users, table, exclude), k, flags(allowed), scores.numpy(), items, threads())
+        ranked = _ranked(users, table, exclude)
+        native().top_k(*ranked, k, flags(allowed), NO_IDS, scores.numpy(), items, threads())
         return scores.to(users.dtype), torch.from_numpy(items)
 
     def rank(self, users: Tensor, table: Tensor, targets: Tensor, exclude: Ragged | None = None) -> Tensor:
@@ -204,37 +206,6 @@ class _States(torch.autograd.Function):
             arguments.packed_arrays(packed), *ctx.dropout, floats(upstream), buffers.arrays, threads()
         )
         return None, None, None, None, buffers.whole_table(rows, table.shape[0]), *buffers.split(dense)
-
-
-class CpuSearcher(Searcher):
-    """Makes no tensors: at this size they would cost more than the arithmetic."""
-
-    def __init__(self, backend: Backend, weights: Weights, config: SASRecConfig, table: Tensor) -> None:
-        super().__init__(backend, weights, config, table)
-        self._borrowed = arguments.Borrower(
-            [*arguments.in_order(weights), table],
-            lambda: (arguments.network(weights, config), [floats(table)]),
-        )
-
-    def __call__(
-        self, history: list[int], k: int, exclude: list[int], allowed: Tensor | None = None
-    ) -> tuple[list[float], list[int]]:
-        config, k = self.config, min(k, self.config.items)
-        network, table = self._borrowed()
-        recent = history[-config.max_len :]
-        user = np.empty(config.dim, np.float32)
-        network.last_states(arguments.Packer(config, len(recent), 1)(_one_row(recent))[0], user, 1)
-        if config.scores == "cosine":
-            user /= max(float(np.linalg.norm(user)), 1e-12)
-        scores, items = np.empty(k, np.float32), np.empty(k, np.int32)
-        native().top_k(user, table, config.dim, _one_row(exclude), k, flags(allowed), scores, items, 1)
-        found = np.count_nonzero(items)
-        return scores[:found].tolist(), items[:found].tolist()
-
-
-def _one_row(values: list[int]) -> tuple[Any, Any, Any]:
-    bounds = np.array([0, len(values)], np.int64)
-    return np.array(values, np.int32), bounds[:1], bounds[1:]
 
 
 def _in_place(weights: Weights, config: SASRecConfig) -> bool:

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+from sasrec_fast.ops import cpu_search
+from sasrec_fast.ops.cpu import CpuBackend
 from sasrec_fast.ops.ranking import MISS
 from sasrec_fast.packed import Ragged
 
-from .cases import as_lists, cases, histories_of, learned, small
+from .cases import as_lists, cases, config_of, histories_of, learned, small, weights_of
 from .harness import DEFINITION, assert_identical, threads
 
 # (users, items, width, k)
@@ -67,6 +69,42 @@ def test_several_threads(subject, users):
         with threads(3):
             found = getattr(subject.backend, op)(*subject.place((vectors, table, wanted, exclude)))
         assert_identical(found, expected)
+
+
+def hard_table(kind, items, dim):
+    table = torch.randn(items + 1, dim)
+    if kind == "closer than bf16":
+        return (table[:1] + 1e-4 * table).contiguous()
+    if kind == "cut off the most":  # each number is just under one that bf16 has
+        return (table.view(torch.int32) & ~0x7F0000 | 0xFF00 | torch.randint(256, table.shape).int()).view(
+            torch.float32
+        )
+    if kind == "not finite":
+        table[3::41, 0], table[5::43, -1], table[7::47, 0] = torch.nan, torch.inf, -torch.inf
+    return table * {"tiny": 1e-30, "huge": 1e30}.get(kind, 1)
+
+
+@pytest.mark.parametrize(("items", "dim"), [(1000, 50), (333, 1), (333, 3), (17, 129)])
+def test_a_sketch_of_the_table_changes_no_result(subject, monkeypatch, items, dim):
+    if not isinstance(subject.backend, CpuBackend):
+        pytest.skip("only the cpu back end sketches")
+    config = config_of("1-block", items=items, dim=dim)
+    weights, histories = weights_of(config), as_lists(histories_of(range(1, 9), items))
+    monkeypatch.setattr(cpu_search, "SKETCH_FROM_CALL", 1)
+    for kind in ("plain", "closer than bf16", "cut off the most", "not finite", "tiny", "huge"):
+        table, allowed = hard_table(kind, items, dim), torch.rand(items + 1) < 0.8
+        searchers = []
+        for least in (table.nbytes + 1, 0):
+            monkeypatch.setattr(cpu_search, "SKETCH_FROM_BYTES", least)
+            searchers.append(subject.backend.searcher(weights, config, table))
+        for history in histories:
+            exact, sketched = (search(history, 5, history, allowed) for search in searchers)
+            assert sketched == exact, kind
+            if len(history) == 3:  # changes in place are seen, whether torch counts them or not
+                table[items] = table[exact[1][0]] * 2
+            elif len(history) == 6:
+                table.numpy()[:] *= -1
+        assert [len(search.sketch) > 0 for search in searchers] == [False, True]
 
 
 @small

@@ -207,9 +207,15 @@ void check_ranking(const Batch& batch) {
   table[5 * DIM] = NAN;
   const auto items = room<int32_t>(SEQUENCES * 20), ranks = room<int32_t>(SEQUENCES);
   Ranker ranker{constant(users), {table.data, ITEMS + 1, DIM}, batch.seen_items, batch.seen_starts, batch.seen_ends};
-  ranker.top_k(20, {}, room<float>(items.size), items, THREADS);
+  ranker.top_k(20, {}, {}, room<float>(items.size), items, THREADS);
   ranker.rank({batch.targets.data, SEQUENCES}, ranks, THREADS);
   show("top k", items), show("ranks", ranks);
+
+  const Table scored{table.data, ITEMS + 1, DIM};
+  const auto sketch = room<int32_t>(Sketch::size(scored)), alone = room<int32_t>(3);
+  Sketch::draw(scored, sketch);
+  Ranker({users.data, DIM}, scored, {}, {}, {}).top_k(3, {}, {sketch.data, sketch.size}, room<float>(3), alone, 1);
+  show("top k by a sketch", alone);
 }
 
 }  // namespace

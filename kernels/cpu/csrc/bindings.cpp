@@ -328,8 +328,14 @@ MODULE(SASREC_MODULE) {
   m.def(
       "top_k",
       [](In users, Weights table, int dim, const RaggedArgument& exclude, Index k, Array<const bool> allowed,
-         Out scores, Array<int32_t> items,
-         int threads) { ranker(users, table, dim, exclude).top_k(k, allowed, scores, items, threads); },
+         Ids sketch, Out scores, Array<int32_t> items, int threads) {
+        ranker(users, table, dim, exclude).top_k(k, allowed, sketch, scores, items, threads);
+      },
+      unlocked);
+  m.def("sketch_size", [](Weights table, int dim) { return Sketch::size(Parameters(table).table(dim)); });
+  m.def(
+      "sketch",
+      [](Weights table, int dim, Array<int32_t> out) { Sketch::draw(Parameters(table).table(dim), out); },
       unlocked);
   m.def(
       "rank",

@@ -4,7 +4,7 @@
 
 #include <numeric>
 
-#include "embed.h"
+#include "sketch.h"
 
 namespace sasrec {
 
@@ -66,15 +66,18 @@ class Ranker {
     }
   }
 
-  void top_k(Index k, Array<const bool> allowed_items, Out scores, Array<int32_t> items, int threads) const {
+  // A sketch of the table, if there is one, changes no result.
+  void top_k(Index k, Array<const bool> allowed_items, Ids sketch, Out scores, Array<int32_t> items,
+             int threads) const {
     require(k >= 0 && k < INT32_MAX && scores.size == count * k && items.size == scores.size,
             "top-k's results");
     const bool* const allowed = allowed_items.optional(table.rows, "allowed items");
+    const int32_t* const drawn = sketch.optional(Sketch::size(table), "the sketch's size");
     const int kept = int(std::min(k, table.rows));
     if (!kept) return;
     if (count < FEWEST_USERS) {
       return parallel_for(count, threads, [&](Index user) {
-        top_k_alone(user, kept, allowed).write(&scores[user * k], &items[user * k], k);
+        top_k_alone(user, kept, allowed, drawn).write(&scores[user * k], &items[user * k], k);
       });
     }
     for_tiles(threads, [&](const Tile& tile, Matrix states) {
@@ -182,15 +185,26 @@ class Ranker {
     }
   }
 
-  Best top_k_alone(Index user, int k, const bool* allowed) const {
+  Best top_k_alone(Index user, int k, const bool* allowed, const int32_t* drawn) const {
     Arena& arena = Arena::of_thread();
     Best best(arena.take<Best::Entry>(k), k);
     uint8_t* const excluded = arena.zeros<uint8_t>(table.rows / 8 + 1);
     if (exclude)
       std::for_each(exclude.begin(user), exclude.end(user),
                     [&](int32_t item) { excluded[item / 8] |= 1 << item % 8; });
+    const auto eligible = [&](unsigned lanes, Index skipped, int present) {
+      lanes &= (1u << present) - 1;
+      for (unsigned rest = lanes; rest; rest &= rest - 1) {
+        const int lane = __builtin_ctz(rest);
+        const Index item = skipped + 1 + lane;
+        if (excluded[item / 8] >> item % 8 & 1 || (allowed && !allowed[item])) lanes ^= 1u << lane;
+      }
+      return lanes;
+    };
+    const Sketch sketch(drawn, users + user * table.dim, table.dim);
     float bar = -INF;
     for_vectors(table.rows - 1, [&](Index skipped, int present) {
+      if (sketch && !eligible(sketch.contenders(skipped / LANES, bar), skipped, present)) return;
       Floats sums[LANES] = {};
       const float* const rows = table[skipped + 1];
       for_vectors(table.dim, [&](Index f, int n) __attribute__((always_inline)) {
@@ -200,13 +214,10 @@ class Ranker {
         }
       });
       const Floats scores = sum_each(sums);
-      for (unsigned lanes = lanes_above(scores, splat(bar)) & ((1u << present) - 1); lanes;
+      for (unsigned lanes = eligible(lanes_above(scores, splat(bar)), skipped, present); lanes;
            lanes &= lanes - 1) {
         const int lane = __builtin_ctz(lanes);
-        const int32_t item = int32_t(skipped + 1 + lane);
-        if (excluded[item / 8] >> item % 8 & 1 || (allowed && !allowed[item]) || !(scores[lane] > bar))
-          continue;
-        bar = best.offer(scores[lane], item);
+        if (scores[lane] > bar) bar = best.offer(scores[lane], int32_t(skipped + 1 + lane));
       }
     });
     return best;
