@@ -4,6 +4,7 @@ import json
 import socket
 import statistics
 import time
+from collections import defaultdict
 from functools import partial
 
 import numpy as np
@@ -144,7 +145,7 @@ def test_one_user_among_a_million(case, tiny, monkeypatch):
 
 
 def test_two_processes(case, dense, tiny, tmp_path):
-    """One thread each. The first epoch, which warms caches and connections up, is left out."""
+    """One thread each, in turns, as a shared machine's speed drifts. A run's first epoch only warms up."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -155,12 +156,14 @@ def test_two_processes(case, dense, tiny, tmp_path):
         "--master-addr=127.0.0.1",
         f"--master-port={port}",
     )
-    settings, seconds, losses = {"epochs": 2 if tiny else 6, "eval_every": 0}, [], []
-    for what, launcher in (("an epoch in one process", ()), ("an epoch in two processes", torchrun)):
-        out = tmp_path / str(len(launcher))
+    launchers = {"an epoch in one process": (), "an epoch in two processes": torchrun}
+    settings, seconds, losses = {"epochs": 2 if tiny else 4, "eval_every": 0}, defaultdict(list), []
+    for turn, (what, launcher) in enumerate(list(launchers.items()) * (1 if tiny else 3)):
+        out = tmp_path / str(turn)
         report, _ = train(dense.path, out, dense.preset, settings, launcher, OMP_NUM_THREADS="1")
         epochs = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-        seconds.append(case.record(what, [epoch["seconds"] for epoch in epochs[1:]], data=dense))
+        seconds[what] += [epoch["seconds"] for epoch in epochs[1:]]
         losses.append(report["loss"])
     assert losses[1] == pytest.approx(losses[0], rel=1e-3)
-    case.report("two processes against one", seconds[0] / seconds[1], "x", data=dense, at_least=1.6)
+    one, two = (case.record(what, times, data=dense) for what, times in seconds.items())
+    case.report("two processes against one", one / two, "x", data=dense, at_least=1.6)
