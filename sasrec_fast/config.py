@@ -154,7 +154,7 @@ class AdamSettings:
     """Adam with decoupled weight decay on matrices and tables. `clip` bounds the gradient's norm; 0 is off.
 
     With `lazy`, a row of an item table is left alone while its gradient is zero. With its next gradient it
-    first makes up for the steps that it missed.
+    first makes up for the steps that it missed, at the rate and bias corrections of the step that does so.
     """
 
     beta1: float = 0.9

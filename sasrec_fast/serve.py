@@ -79,6 +79,8 @@ def create_app(model: "Recommender") -> "Starlette":
 
 def serve(model: "Recommender", host: str, port: int, on_ready: Callable[[str], None]) -> None:
     """Serves until SIGINT or SIGTERM, then finishes the requests under way. `on_ready` is given the URL."""
+    from .ops.cpu_search import SKETCH_FROM_CALL  # imports torch
+
     uvicorn = require("uvicorn", "serve")
     config = uvicorn.Config(
         create_app(model),
@@ -91,7 +93,8 @@ def serve(model: "Recommender", host: str, port: int, on_ready: Callable[[str], 
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
     server = uvicorn.Server(config)
-    model.recommend(model.items.texts([1]), 1, warn=False)  # builds the look-up tables before anyone waits
+    for _ in range(SKETCH_FROM_CALL):  # builds the look-up tables and the sketch before anyone waits
+        model.recommend(model.items.texts([1]), 1, warn=False)
 
     def stop(*_: Any) -> None:
         server.should_exit = True

@@ -21,7 +21,7 @@ class Gradients(NamedTuple):
 
 
 def momentum_fade(settings: AdamSettings) -> float:
-    """With no gradient, each move is this share of the one before. Kept below 1 whatever the betas."""
+    """With no gradient, each move is this share of the one before. Less if beta2 < beta1, to stay below 1."""
     return settings.beta1 and settings.beta1 / math.sqrt(max(settings.beta1, settings.beta2))
 
 

@@ -26,7 +26,7 @@ class CpuSearcher(Searcher):
         )
         # An inference tensor does not count its changes, so a sketch of one could go stale unseen.
         self._sketched = table.nbytes >= SKETCH_FROM_BYTES and not table.is_inference()
-        self._stamp, self._calls, self.sketch = (-1, b""), 0, NO_IDS
+        self._stamp, self._calls, self.sketch = ("", -1, b""), 0, NO_IDS
 
     def __call__(
         self, history: list[int], k: int, exclude: list[int], allowed: Tensor | None = None
@@ -47,8 +47,8 @@ class CpuSearcher(Searcher):
         return scores[:found].tolist(), items[:found].tolist()
 
     def _renew_sketch(self, table: list[Any]) -> None:
-        # A fused optimizer does not count its changes, but it moves most rows.
-        stamp = self.table._version, table[0][:: len(table[0]) // 64 + 1, 0].tobytes()
+        # The table is not meant to change. This notices what torch counts, and any change to most rows.
+        stamp = native().__name__, self.table._version, table[0][:: len(table[0]) // 64 + 1, 0].tobytes()
         if stamp != self._stamp:
             self._stamp, self._calls, self.sketch = stamp, 0, NO_IDS
         self._calls = calls = self._calls + 1

@@ -81,6 +81,8 @@ def hard_table(kind, items, dim):
         )
     if kind == "not finite":
         table[3::41, 0], table[5::43, -1], table[7::47, 0] = torch.nan, torch.inf, -torch.inf
+    if kind == "near underflow":
+        return (1 + torch.rand(table.shape) / 128) * 2.0**-63
     return table * {"tiny": 1e-30, "huge": 1e30}.get(kind, 1)
 
 
@@ -91,7 +93,17 @@ def test_a_sketch_of_the_table_changes_no_result(subject, monkeypatch, items, di
     config = config_of("1-block", items=items, dim=dim)
     weights, histories = weights_of(config), as_lists(histories_of(range(1, 9), items))
     monkeypatch.setattr(cpu_search, "SKETCH_FROM_CALL", 1)
-    for kind in ("plain", "closer than bf16", "cut off the most", "not finite", "tiny", "huge"):
+    for kind in (
+        "plain",
+        "closer than bf16",
+        "cut off the most",
+        "not finite",
+        "tiny",
+        "huge",
+        "near underflow",
+    ):
+        if kind == "near underflow":
+            weights.final_norm.weight.data.zero_(), weights.final_norm.bias.data.fill_(2.0**-63)
         table, allowed = hard_table(kind, items, dim), torch.rand(items + 1) < 0.8
         searchers = []
         for least in (table.nbytes + 1, 0):
@@ -100,8 +112,8 @@ def test_a_sketch_of_the_table_changes_no_result(subject, monkeypatch, items, di
         for history in histories:
             exact, sketched = (search(history, 5, history, allowed) for search in searchers)
             assert sketched == exact, kind
-            if len(history) == 3:  # changes in place are seen, whether torch counts them or not
-                table[items] = table[exact[1][0]] * 2
+            if len(history) == 3:  # a change that torch counts, then one to every row that it does not
+                table[items] = table[exact[1][0]] * 1.001
             elif len(history) == 6:
                 table.numpy()[:] *= -1
         assert [len(search.sketch) > 0 for search in searchers] == [False, True]

@@ -16,11 +16,11 @@ class Sketch {
 
   static Index group_size(int dim) { return (1 + divide_up(dim, 2)) * LANES; }
 
-  // Never too small, whatever underflows.
+  // With a floor, so that two norms times the slack never underflow.
   static float norm(const float* row, int dim) {
     double square = 0;
     for (int f = 0; f < dim; ++f) square += double(row[f]) * row[f];
-    return float(std::sqrt(square)) + 0x1p-60f;
+    return float(std::sqrt(square)) + 0x1p-50f;
   }
 
  public:
