@@ -296,6 +296,34 @@ def test_shares_of_a_team_add_up_to_the_whole(agree, subject, lengths, size, los
     agree(compute, weights_of(config), *plan_of(lengths, config, batch_size=8))
 
 
+@pytest.mark.parametrize(
+    ("variant", "dim", "precision"),
+    cases(
+        [(variant, 14, "fp32") for variant in VARIANTS]
+        + [("1-block", dim, "fp32") for dim in (1, 15, 16, 50, 64, 65, 129)]
+        + [("paper-code", 70, "fp32"), ("default", 50, "bf16"), ("pmixer-2024", 16, "bf16")]
+    ),
+)
+def test_gradients_with_many_tokens_for_each_feature(agree, subject, variant, dim, precision):
+    """From three, the cpu back end folds one head's keys and values into the layers around them."""
+    if precision not in subject.backend.precisions:
+        pytest.skip(f"the {subject.name} back end does not train in {precision}")
+    lengths = [70, 3, 1, 17, 2, 33] * (1 + dim // 42)
+    assert sum(lengths) >= 3 * dim
+    config = config_of(variant, dim=dim, max_len=72, activation="gelu", **{"eps": 0.5} if dim == 1 else {})
+
+    def compute(backend, weights, *data, precision=precision):
+        team = LoneRank(0, 1)
+        make = None if backend is subject.backend else Stepper
+        trained(backend, weights, config, settings_of(precision=precision, team=team), *data, make=make)
+        loss, dense, _, _ = team.gradients
+        parts = dense.split([tensor.numel() for tensor in weights.dense(config)])
+        return {"loss": torch.tensor(loss, dtype=torch.float64), "dense": parts}
+
+    inputs = weights_of(config), *plan_of(lengths, config, batch_size=len(lengths))
+    agree(compute, *inputs, exactly=lambda *inputs: compute(*inputs, precision="fp32"))
+
+
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize(("loss", "lazy"), [("bce", False), ("bce", True), ("softmax", False)])
 def test_the_same_seed_and_thread_count_give_the_same_bits(any_subject, count, loss, lazy):

@@ -187,6 +187,9 @@ void check_step(const Batch& batch, Out table) {
   show("last states", last);
   const GradientArrays found = gradient_room(network.dense_size);
   const Objective objective = batch.objective(LossKind::bce, Sharing::position, false);
+  Network one_head = network;
+  one_head.heads = 1;
+  show_gradients("folded step", found, step_gradients(one_head, tokens, objective, {RATE, RATE, RATE, RATE, RATE}, KEY, false, found, THREADS).rows);
   const Index rows = step_gradients(network, tokens, objective, {RATE, RATE, RATE, RATE, RATE}, KEY, false, found, THREADS).rows;
   show_gradients("step", found, rows);
 

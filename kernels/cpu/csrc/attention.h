@@ -51,6 +51,7 @@ class Attention {
   const uint32_t* row_ids;
   const float* key_bias;
   Matrix q, k, v;
+  bool folded = false;
   Segment* segments = nullptr;
   int segment_count = 0;
   Weights* kept = nullptr;
@@ -60,23 +61,27 @@ class Attention {
             const float* tile_bias)
       : heads(head_count), size(head_size), dropout(drop), row_ids(tile_row_ids), key_bias(tile_bias) {}
 
-  Matrix forward(const Tile& tile, Matrix qkv) {
-    q = qkv, k = qkv.from(heads * size), v = qkv.from(2 * heads * size);
+  // Given `keyed`, which is then both keys and values (see fold.h), `qkv` is q alone, and the result has one
+  // more row: the sum of each query's probabilities after dropout.
+  Matrix forward(const Tile& tile, Matrix qkv, Matrix keyed = {}) {
+    folded = bool(keyed);
+    q = qkv, k = folded ? keyed : qkv.from(heads * size), v = folded ? keyed : qkv.from(2 * heads * size);
     cut_into_segments(tile);
     if (tile.purpose == Purpose::replay) return {};
-    const Matrix out = tile.matrix(heads * size);
-    clear_spare_lanes(tile, out, heads * size);
+    const Matrix out = tile.matrix(heads * size + folded);
+    clear_spare_lanes(tile, out, heads * size + folded);
     if (tile.purpose == Purpose::training) reserve_weights(tile);
     const Weights* next = kept;
     for_heads([&](const Segment& segment, int head) {
       for_panels(segment, head, [&](const Panel& panel) {
         const Arena::Scope scope(tile.arena);
-        const Matrix used = Matrix::take(tile.arena, panel.keys(), panel.vectors);
+        const Matrix used = take_pairs(tile, panel);
         const Weights weights = kept ? *next++ : Weights{used, tile.arena.take<Floats>(panel.vectors)};
-        weigh(tile, panel, weights, used);
-        const Matrix mixed = mix_rows(tile, panel, v, used);
+        const Matrix mixed = Matrix::take(tile.arena, size + 1, panel.vectors);
+        weigh(tile, panel, weights, used, mixed[size]);
+        mix_rows(tile, panel, mixed, v, used);
         for (int c = 0; c < panel.vectors; ++c) {
-          copy_out(out, segment, head, panel.first + c, mixed.from(0, c),
+          copy_out(out.from(head * size), size + folded, segment, panel.first + c, mixed.from(0, c),
                    weights.inverse_sums[c] * dropout.scale);
         }
       });
@@ -84,23 +89,26 @@ class Attention {
     return out;
   }
 
-  // The gradients of q, k and v, stacked, in new scratch.
+  // The gradients of q, k and v, stacked, in new scratch. If folded, k's and v's are summed.
   Matrix backward(const Tile& tile, Matrix dout) const {
-    const Matrix dqkv = tile.matrix(3 * heads * size);
-    clear_spare_lanes(tile, dqkv, 3 * heads * size);
+    const int parts = folded ? 1 : 2, dim = heads * size;
+    const Matrix dqkv = tile.matrix((1 + parts) * dim);
+    clear_spare_lanes(tile, dqkv, (1 + parts) * dim);
     const Weights* next = kept;
     for_heads([&](const Segment& segment, int head) {
       const Arena::Scope scope(tile.arena);
-      const Matrix dk = Matrix::zeros(tile.arena, 2 * size, segment.vectors | 1), dv = dk.from(size);
+      const Matrix dk = Matrix::zeros(tile.arena, parts * size, segment.vectors | 1);
+      const Matrix dv = folded ? dk : dk.from(size);
       for_panels(segment, head, [&](const Panel& panel) {
         const Arena::Scope panel_scope(tile.arena);
         const Weights weights = kept ? *next++ : take_weights(tile, panel);
-        if (!kept) weigh(tile, panel, weights, {});
+        if (!kept) weigh(tile, panel, weights, {}, nullptr);
         backward_panel(tile, panel, weights, dout, dqkv, dk, dv);
       });
-      for (int c = 0; c < segment.vectors; ++c) {
-        copy_out(dqkv.from(heads * size), segment, head, c, dk.from(0, c), splat(logit_scale()));
-        copy_out(dqkv.from(2 * heads * size), segment, head, c, dv.from(0, c), splat(1));
+      for (int part = 0; part < parts; ++part) {
+        for (int c = 0; c < segment.vectors; ++c)
+          copy_out(dqkv.from((1 + part) * dim + head * size), size, segment, c, dk.from(part * size, c),
+                   splat(1));
       }
     });
     return dqkv;
@@ -142,8 +150,13 @@ class Attention {
     }
   }
 
+  // [key][query]. It is read by columns, which an odd stride spreads over the whole cache.
+  static Matrix take_pairs(const Tile& tile, const Panel& panel) {
+    return Matrix::take(tile.arena, panel.keys(), panel.vectors | 1);
+  }
+
   static Weights take_weights(const Tile& tile, const Panel& panel) {
-    return {Matrix::take(tile.arena, panel.keys(), panel.vectors), tile.arena.take<Floats>(panel.vectors)};
+    return {take_pairs(tile, panel), tile.arena.take<Floats>(panel.vectors)};
   }
 
   void reserve_weights(const Tile& tile) {
@@ -169,48 +182,49 @@ class Attention {
     return x.scalars().from(panel.head * size, panel.segment.first);
   }
 
-  Matrix copy_in(const Tile& tile, const Panel& panel, Matrix x, float scale) const {
-    const Matrix aligned = Matrix::take(tile.arena, size, panel.vectors);
+  Matrix copy_in(const Tile& tile, const Panel& panel, Matrix x, int rows, float scale) const {
+    const Matrix aligned = Matrix::take(tile.arena, rows, panel.vectors);
     for (int c = 0; c < panel.vectors; ++c) {
       const Scalars source = scalars(x, panel).from(0, panel.segment.begin(panel.first + c));
       const int count = panel.segment.count(panel.first + c);
-      for (int f = 0; f < size; ++f)
+      for (int f = 0; f < rows; ++f)
         aligned[f][c] = load_first(source.data + f * source.row_stride, count) * scale;
     }
     return aligned;
   }
 
-  void copy_out(Matrix x, const Segment& segment, int head, int vector, Matrix column, Floats scale) const {
-    const int token = segment.first + segment.begin(vector), count = segment.count(vector), features = size;
-    const Matrix target = x.from(head * features);
-    for (int f = 0; f < features; ++f) store_first(target.floats(f) + token, column[f][0] * scale, count);
+  static void copy_out(Matrix target, int rows, const Segment& segment, int vector, Matrix column,
+                       Floats scale) {
+    const int token = segment.first + segment.begin(vector), count = segment.count(vector);
+    for (int f = 0; f < rows; ++f) store_first(target.floats(f) + token, column[f][0] * scale, count);
   }
 
-  // products[key][query] = x[key] . lanes[query]
-  void compare_rows(const Tile& tile, const Panel& panel, Matrix products, Matrix x, Matrix lanes) const {
+  // products[key][query] = x[key] . lanes[query], plus shift[query] if there is one
+  void compare_rows(const Tile& tile, const Panel& panel, Matrix products, Matrix x, Matrix lanes,
+                    Floats* shift = nullptr) const {
     panel.for_stairs([&](int key, int keys, int c) {
       const Scalars rows = scalars(x, panel).transposed().from(key, 0);
-      tile.multiply(products.from(key, c), rows, lanes.from(0, c), {keys, size, panel.vectors - c});
+      const Start start{nullptr, Matrix{shift ? shift + c : nullptr, 0}};
+      tile.multiply(products.from(key, c), rows, lanes.from(0, c), {keys, size, panel.vectors - c}, start);
     });
   }
 
-  // [feature][query]: the sum over keys of x[key] shares[key][query]
-  Matrix mix_rows(const Tile& tile, const Panel& panel, Matrix x, Matrix shares) const {
-    const Matrix mixed = Matrix::take(tile.arena, size, panel.vectors);
+  // mixed[feature][query] = the sum over keys of x[key] shares[key][query]
+  void mix_rows(const Tile& tile, const Panel& panel, Matrix mixed, Matrix x, Matrix shares) const {
     panel.for_stairs([&](int key, int keys, int c) {
       const Start start{nullptr, c ? mixed.from(0, c) : Matrix{}};
       const Scalars rows = scalars(x, panel).from(0, key);
       tile.multiply(mixed.from(0, c), rows, shares.from(key, c), {size, keys, panel.vectors - c}, start);
     });
-    return mixed;
   }
 
-  // Fills `weights`, then `used` (which may be absent, or the same memory) with those that dropout keeps.
-  void weigh(const Tile& tile, const Panel& panel, Weights weights, Matrix used) const {
+  // Fills `weights`, then `used` (which may be absent, or the same memory) with those that dropout keeps,
+  // and with `used`, `used_sums`.
+  void weigh(const Tile& tile, const Panel& panel, Weights weights, Matrix used, Floats* used_sums) const {
     const Arena::Scope scope(tile.arena);
     const Segment& segment = panel.segment;
     const Matrix logits = used ? used : weights.values;
-    compare_rows(tile, panel, logits, k, copy_in(tile, panel, q, logit_scale() * LOG2_E));
+    compare_rows(tile, panel, logits, k, copy_in(tile, panel, q, size, logit_scale() * LOG2_E));
     for (int c = 0; c < panel.vectors; ++c) {
       const int begin = segment.begin(panel.first + c), end = segment.end(panel.first + c);
       if (key_bias) {
@@ -223,7 +237,7 @@ class Attention {
       const Matrix in = logits.from(0, c), values = weights.values.from(0, c);
       const Matrix survivors = used ? used.from(0, c) : Matrix{};
       const Floats top = column_max(in, end);
-      Floats sum = {};
+      Floats sum = {}, used_sum = {};
       if (dropout) {
         const Dropout drop = dropout;
         const Words columns = uint32_t(panel.head) * HEAD_STRIDE - Words(segment.starts);
@@ -234,7 +248,7 @@ class Attention {
           const Floats marked = whole ? weight : drop.select(counter, weight, -weight);
           sum += weight;
           values[key][0] = marked;
-          if (survivors) survivors[key][0] = whole ? weight / drop.scale : max(Floats{}, marked);
+          if (survivors) used_sum += survivors[key][0] = whole ? weight / drop.scale : max(Floats{}, marked);
         }
       } else {
         for (int key = 0; key < end; ++key) {
@@ -244,14 +258,17 @@ class Attention {
         }
       }
       weights.inverse_sums[c] = 1 / sum;
+      if (used) used_sums[c] = dropout ? used_sum : sum;
     }
   }
 
   void backward_panel(const Tile& tile, const Panel& panel, Weights weights, Matrix dout, Matrix dq,
                       Matrix dk, Matrix dv) const {
     const Segment& segment = panel.segment;
-    const Matrix dlogits = Matrix::take(tile.arena, panel.keys(), panel.vectors);
-    compare_rows(tile, panel, dlogits, v, copy_in(tile, panel, dout, 1));
+    const Matrix dlogits = take_pairs(tile, panel);
+    // The logits' scale goes in here, and so reaches the gradients of both queries and keys.
+    const Matrix upstream = copy_in(tile, panel, dout, size + folded, logit_scale());
+    compare_rows(tile, panel, dlogits, v, upstream, folded ? upstream[size] : nullptr);
 
     // The keys' and values' gradients sum over queries, so they need keys in lanes.
     const int first_query = segment.begin(panel.first), queries = panel.keys() - first_query;
@@ -286,10 +303,10 @@ class Attention {
       }
     }
 
-    const Matrix mixed = mix_rows(tile, panel, k, dlogits);
-    for (int c = 0; c < panel.vectors; ++c) {
-      copy_out(dq, segment, panel.head, panel.first + c, mixed.from(0, c), splat(logit_scale()));
-    }
+    const Matrix mixed = upstream;  // which is done with, and in cache
+    mix_rows(tile, panel, mixed, k, dlogits);
+    for (int c = 0; c < panel.vectors; ++c)
+      copy_out(dq.from(panel.head * size), size, segment, panel.first + c, mixed.from(0, c), splat(1));
     const auto add_over_queries = [&](Matrix sums, Matrix x, Matrix by_key) {
       for (int c = 0; c < panel.vectors; ++c) {
         const int query = segment.begin(panel.first + c), block = c ? panel.first + c : 0;

@@ -27,7 +27,7 @@ inline void linear_forward(const Tile& tile, const Affine& layer, Matrix y, Matr
 // dx = addend + the gradient that reaches x. The parameters' gradients are added to `gradient`.
 inline void linear_backward(const Tile& tile, const Affine& layer, float* gradient, Matrix dx, Matrix dy,
                             Matrix x, Matrix addend = {}) {
-  add_lane_sums(gradient + layer.bias_gradient, layer.outputs, [&](Index row) {
+  add_lane_sums(gradient + layer.bias_gradient, layer.bias ? layer.outputs : 0, [&](Index row) {
     Floats sum = {};
     for (int v = 0; v < tile.vectors; ++v) sum += dy[row][v];
     return sum;

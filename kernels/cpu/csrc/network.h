@@ -138,7 +138,9 @@ class Pass {
     Matrix x = zero_pads(tile, items, embed.forward(tile));
     for (int b = 0; b < count; ++b) {
       Block& block = blocks[b];
-      const Matrix attended = block.attention.forward(tile, block.qkv.forward(tile, x));
+      const Matrix projected = block.qkv.forward(tile, x);
+      const Matrix attended =
+          block.attention.forward(tile, projected, block.qkv.folded() ? block.qkv.keyed : Matrix{});
       x = zero_pads(tile, items, finish_block(tile, block, attended, block.qkv.residual));
     }
     return x;

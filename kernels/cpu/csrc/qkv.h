@@ -25,30 +25,35 @@ class Qkv {
     residual = wiring == Wiring::paper ? queried : x;
   }
 
-  // q, k and v, stacked.
+  // Whether `keyed` is the keys and the values as it is (see fold.h).
+  bool folded() const { return layer.outputs == layer.inputs; }
+
+  // q, k and v, stacked; if folded, q alone.
   Matrix forward(const Tile& tile, Matrix input) {
     select_inputs(tile, input);
     if (tile.purpose == Purpose::replay) return {};
     const int dim = layer.inputs;
-    const Matrix qkv = tile.matrix(3 * dim);
+    const Matrix qkv = tile.matrix(layer.outputs);
     linear_forward(tile, layer.rows(0, dim), qkv, queried);
-    linear_forward(tile, layer.rows(dim, 2 * dim), qkv.from(dim), keyed);
+    if (!folded()) linear_forward(tile, layer.rows(dim, 2 * dim), qkv.from(dim), keyed);
     return qkv;
   }
 
-  // `flow` comes in as the residual's gradient, and goes out as x's.
+  // `flow` comes in as the residual's gradient, and goes out as x's. If folded, `dqkv` is q's, then keyed's.
   void backward(const Tile& tile, float* gradient, Matrix flow, Matrix dqkv) const {
     const int dim = layer.inputs;
+    const Matrix dkeyed = folded() ? dqkv.from(dim) : Matrix{};
     if (wiring == Wiring::paper) {
       linear_backward(tile, layer.rows(0, dim), gradient, flow, dqkv, queried, flow);
-      norm.backward(tile, gradient, flow, flow);
-      linear_backward(tile, layer.rows(dim, 2 * dim), gradient, flow, dqkv.from(dim), x, flow);
+      norm.backward(tile, gradient, flow, flow, dkeyed);
+      if (!dkeyed) linear_backward(tile, layer.rows(dim, 2 * dim), gradient, flow, dqkv.from(dim), x, flow);
     } else if (wiring == Wiring::pre) {
       const Arena::Scope scope(tile.arena);
       const Matrix dnormed = tile.matrix(dim);
-      linear_backward(tile, layer, gradient, dnormed, dqkv, queried);
+      linear_backward(tile, layer, gradient, dnormed, dqkv, queried, dkeyed);
       norm.backward(tile, gradient, flow, dnormed, flow);
     } else {
+      if (dkeyed) tile.for_cells(dim, [=](int f, int v) { flow[f][v] += dkeyed[f][v]; });
       linear_backward(tile, layer, gradient, flow, dqkv, x, flow);
     }
   }

@@ -1,8 +1,8 @@
 // The step driver: a parallel loop around the whole network.
 #pragma once
 
+#include "fold.h"
 #include "loss.h"
-#include "network.h"
 
 namespace sasrec {
 
@@ -23,14 +23,18 @@ inline GradientTotals step_gradients(const Network& network, const Tokens& batch
     return schedule.tokens_in(chunk) +
            objective.touches(schedule.tokens_in(chunk), schedule.sequences_in(chunk));
   };
+  std::optional<Folded> folded;
+  if (Folded::pays(network, batch.sequences.tokens)) folded.emplace(network, threads);
   const auto through = [&](Tile& tile, Slot& slot) {
     tile.bf16 = bf16;
-    Pass pass(network, tile, batch, rates, key);
+    Pass pass(folded ? folded->network : network, tile, batch, rates, key);
     Loss loss(tile, objective, network.output, slot.table, network.tied ? 0 : int32_t(network.output.rows));
     pass.backward(slot, loss.run(pass.forward(), slot.loss));
   };
-  return Gradients::of_thread().collect(schedule, threads, Purpose::training, out, table_rows, network.dim(),
-                                        touches, through);
+  const GradientTotals totals = Gradients::of_thread().collect(schedule, threads, Purpose::training, out,
+                                                               table_rows, network.dim(), touches, through);
+  if (folded) folded->unfold(out.dense.data);
+  return totals;
 }
 
 // Every token's state.
