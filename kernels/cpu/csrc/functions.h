@@ -14,15 +14,11 @@ ALWAYS_INLINE Floats polynomial(Floats x, const float (&highest_first)[N]) {
   return sum;
 }
 
-// Exactly 0 from -127 down, so that masked logits carry no weight at all. NaN stays NaN.
+// Exactly 0 from -127 down, so that masked logits carry no weight at all.
 ALWAYS_INLINE Floats exp2_nonpositive(Floats x) {
-  // Adding this rounds to a whole number, and leaves that number's exponent field in the low bits.
-  constexpr float ROUNDER = 0x1.8p23f + 127;
-  x = max(splat(-127), x);
-  const Floats rounded = x + ROUNDER, fraction = x - (rounded - ROUNDER);
-  const Floats power =
-      polynomial(fraction, {.00132647461f, .0096715204f, .0555073377f, .24022242f, .693146978f, 1.f});
-  return power * Floats(Words(rounded) << 23);
+  return exp2_from(x, [](Floats fraction) __attribute__((always_inline)) {
+    return polynomial(fraction, {.00132647461f, .0096715204f, .0555073377f, .24022242f, .693146978f, 1.f});
+  });
 }
 
 ALWAYS_INLINE Floats exp_nonpositive(Floats x) { return exp2_nonpositive(x * LOG2_E); }

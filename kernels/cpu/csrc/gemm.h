@@ -65,6 +65,16 @@ struct Product {
   int depth;
 };
 
+// Calls body(r, row r). The compiler is kept from knowing the addresses, or it works all of them out first
+// and spills them.
+template <int ROWS, class Body>
+ALWAYS_INLINE void for_rows(Rows rows, Body body) {
+  UNROLL for (int r = 0; r < ROWS; ++r, rows.data += rows.stride) {
+    asm volatile("" : "+r"(rows.data));
+    body(r, rows.data);
+  }
+}
+
 template <class Math, int ROWS, int VECTORS>
 void multiply_block(const Product& product, int row, int vector) {
   Floats sums[ROWS][VECTORS];
@@ -74,9 +84,9 @@ void multiply_block(const Product& product, int row, int vector) {
     UNROLL for (int v = 0; v < VECTORS; ++v) sums[r][v] = first;
   }
   const Rows out = product.out.from(row, vector);
-  UNROLL for (int r = 0; r < ROWS; ++r) {
-    UNROLL for (int v = 0; v < VECTORS; v += 16 / LANES) __builtin_prefetch(out.at(r, v), 1);
-  }
+  for_rows<ROWS>(out, [](int, const float* at) __attribute__((always_inline)) {
+    UNROLL for (int v = 0; v < VECTORS; v += 16 / LANES) __builtin_prefetch(at + v * LANES, 1);
+  });
   const Index a_row = product.a.row_stride, a_step = product.a.column_stride, b_step = product.b.stride;
   const float* a = product.a.data + row * a_row;
   const Floats* b = product.b.data + vector;
@@ -91,13 +101,13 @@ void multiply_block(const Product& product, int row, int vector) {
   // Added last: a large running total would round away the small terms.
   if (product.start.addend) {
     const Rows addend = product.start.addend.from(row, vector);
-    UNROLL for (int r = 0; r < ROWS; ++r) {
-      UNROLL for (int v = 0; v < VECTORS; ++v) sums[r][v] += load(addend.at(r, v));
-    }
+    for_rows<ROWS>(addend, [&](int r, const float* at) __attribute__((always_inline)) {
+      UNROLL for (int v = 0; v < VECTORS; ++v) sums[r][v] += load(at + v * LANES);
+    });
   }
-  UNROLL for (int r = 0; r < ROWS; ++r) {
-    UNROLL for (int v = 0; v < VECTORS; ++v) store(out.at(r, v), sums[r][v]);
-  }
+  for_rows<ROWS>(out, [&](int r, float* at) __attribute__((always_inline)) {
+    UNROLL for (int v = 0; v < VECTORS; ++v) store(at + v * LANES, sums[r][v]);
+  });
 }
 
 template <class Math, int... I>

@@ -11,9 +11,14 @@ constexpr int NEGATIVES_SITE = 0, EMBEDDING_SITE = 1, FIRST_BLOCK_SITE = 2, SITE
 constexpr uint32_t HEAD_STRIDE = 1u << 16, COLUMN_STEP = 0x9E3779B9u;
 
 template <class T>
-ALWAYS_INLINE T mix(T x) {
+ALWAYS_INLINE T mix_high_half(T x) {
   x = (x ^ (x >> 16)) * 0x85EBCA6Bu;
-  x = (x ^ (x >> 13)) * 0xC2B2AE35u;
+  return (x ^ (x >> 13)) * 0xC2B2AE35u;
+}
+
+template <class T>
+ALWAYS_INLINE T mix(T x) {
+  x = mix_high_half(x);
   return x ^ (x >> 16);
 }
 
@@ -47,7 +52,8 @@ struct Dropout {
   explicit operator bool() const { return threshold || scale != 1; }
 
   ALWAYS_INLINE Floats select(Words counter, Floats kept, Floats dropped) const {
-    return mix(counter) >= threshold ? kept : dropped;
+    // mix(counter) >= threshold. The low half counts only where the high half is the threshold's.
+    return (mix_high_half(counter) ^ (threshold >> 16)) >= threshold ? kept : dropped;
   }
 
   // Calls body(row, vector, factor) on every cell; the factor is 0 or `scale`. Row ids are the tile's own.

@@ -96,6 +96,22 @@ ALWAYS_INLINE Floats sqrt(Floats x) {
 #endif
 }
 
+// 2^x for x up to 0, from near_zero(f), which is 2^f for f from -1/2 to 1/2. NaN stays NaN. From -127 down it
+// is exactly 0, as long as denormals are flushed.
+template <class NearZero>
+ALWAYS_INLINE Floats exp2_from(Floats x, NearZero near_zero) {
+#if defined(__AVX512F__)
+  const Floats fraction = _mm512_maskz_reduce_ps(0xFFFF, x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+  return _mm512_maskz_scalef_ps(0xFFFF, near_zero(fraction), x - fraction);
+#else
+  // Adding this rounds to a whole number, and leaves that number's exponent field in the low bits.
+  constexpr float ROUNDER = 0x1.8p23f + 127;
+  x = max(splat(-127), x);
+  const Floats rounded = x + ROUNDER;
+  return near_zero(x - (rounded - ROUNDER)) * Floats(Words(rounded) << 23);
+#endif
+}
+
 // One bit for each lane in which a > b.
 ALWAYS_INLINE unsigned lanes_above(Floats a, Floats b) {
 #if defined(__AVX512F__)
