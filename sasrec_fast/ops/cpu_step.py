@@ -1,7 +1,8 @@
 """The fused CPU step: one native call for all of a batch's gradients, and one to apply them."""
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor
@@ -35,11 +36,11 @@ class CpuAdam(Adam):
                 settings.lazy,
             )
 
-        self._kernel = arguments.Borrower([*dense, *tables, *state], kernel)
+        self.kernel = arguments.Borrower([*dense, *tables, *state], kernel)
 
     def apply(self, gradients: Gradients, rate: float, step: int) -> bool:
         arrays = floats(gradients.dense), ids(gradients.rows), floats(gradients.values)
-        return math.isfinite(gradients.loss) and self._kernel().apply(*arrays, rate, step, threads())
+        return math.isfinite(gradients.loss) and self.kernel().apply(*arrays, rate, step, threads())
 
 
 class CpuStepper(Stepper):
@@ -48,10 +49,28 @@ class CpuStepper(Stepper):
     _plan: Plan | None = None
     _buffers: GradientBuffers | None = None
 
+    def losses(self, plan: Plan, shares: list[Share], keys: Tensor) -> Iterator[float]:
+        if self.settings.team is not None:
+            yield from super().losses(plan, shares, keys)
+            return
+        # No tensor is made or asked anything between steps: with cold caches that is a tenth of a short one.
+        apply = cast(CpuAdam, self.adam).kernel().apply
+        for step, (share, key, rate) in enumerate(zip(shares, keys.tolist(), plan.rates, strict=False)):
+            loss, buffers, count = self._fill(plan, share, key)
+            dense, rows, values = buffers.arrays
+            step += plan.first_step
+            taken = math.isfinite(loss) and apply(dense, rows[:count], values[:count], rate, step, threads())
+            yield loss if taken else math.nan
+
     def gradients(self, plan: Plan, share: Share, key: Tensor) -> Gradients:
+        loss, buffers, count = self._fill(plan, share, int(key))
+        return Gradients(loss, buffers.dense, buffers.rows[:count], buffers.values[:count])
+
+    def _fill(self, plan: Plan, share: Share, step_key: int) -> tuple[float, GradientBuffers, int]:
+        """The loss, the gradients, and how many table rows those have."""
         if plan is not self._plan:
             self._prepare(plan)
-        objective, step_key, own = self.objective, int(key), share.own
+        objective, own = self.objective, share.own
         events, starts, ends = self._windows
         packed, targets, _ = self._packer((events, starts[own], ends[own]), share.first_row)
         seen = (self._seen[0], self._seen[1][own], self._seen[2][own])
@@ -65,11 +84,11 @@ class CpuStepper(Stepper):
         loss, rows = self._network.gradients(
             packed, self._form, scored, self._rates, step_key, bf16, buffers.arrays, threads()
         )
-        return Gradients(loss, buffers.dense, buffers.rows[:rows], buffers.values[:rows])
+        return loss, buffers, rows
 
     def _prepare(self, plan: Plan) -> None:
         config, objective = self.config, self.objective
-        self._plan = plan
+        self._plan, self._table_rows = plan, self.adam.table_moments.shape[1]
         self._network = arguments.network(self.weights, config)
         self._form = arguments.loss_form(
             objective, objective.negatives, config.items, config.scores == "cosine"
@@ -99,9 +118,9 @@ class CpuStepper(Stepper):
         return drawn
 
     def _room(self, tokens: int, negatives: int) -> GradientBuffers:
-        all_rows = self.adam.table_moments.shape[1]
+        all_rows = self._table_rows
         needed = arguments.table_touches(self.objective, tokens, negatives, all_rows)
-        if self._buffers is None or self._buffers.rows.shape[0] < needed:
+        if self._buffers is None or len(self._buffers.arrays[1]) < needed:
             self._buffers = GradientBuffers(
                 self._network.dense_size, min(all_rows, 2 * needed), self.config.dim
             )

@@ -1,7 +1,7 @@
 """Training steps, from stored histories to updated weights. This one goes op by op, on any back end."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -93,14 +93,19 @@ class Stepper:
         shares = self.shares(plan)
         plan = plan._replace(windows=plan.windows.to(self.device), seen=plan.seen.to(self.device))
         losses: list[float] = []
+        for loss in self.losses(plan, shares, keys):
+            losses.append(loss)
+            if math.isnan(loss):
+                break
+        return losses
+
+    def losses(self, plan: Plan, shares: list[Share], keys: Tensor) -> Iterator[float]:
+        """Takes a step for each loss that is asked for."""
         for index, (share, key, rate) in enumerate(zip(shares, keys.split(1), plan.rates, strict=False)):
             gradients = self.gradients(plan, share, key)
             if self.settings.team is not None:
                 gradients = self.settings.team.add_up(gradients)
-            if not self.adam.apply(gradients, rate, plan.first_step + index):
-                return [*losses, math.nan]
-            losses.append(gradients.loss)
-        return losses
+            yield gradients.loss if self.adam.apply(gradients, rate, plan.first_step + index) else math.nan
 
     def shares(self, plan: Plan) -> list[Share]:
         """Ranks split a batch by token count, at whole windows."""

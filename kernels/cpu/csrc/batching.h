@@ -79,7 +79,7 @@ class Negatives {
     out.exactly(Index(own ? sequences.tokens : batch ? 1 : sequences.count) * count, "room for negatives");
     row_ids.exactly(sequences.tokens, "row ids");
     const Index groups = batch ? 1 : sequences.count,
-                size = divide_up(groups, std::clamp<Index>(out.size / 2048, 1, 8 * threads));
+                size = divide_up(groups, std::clamp<Index>(out.size / 256, 1, 8 * threads));
     parallel_for(groups ? divide_up(groups, size) : 0, threads, [&](Index task) {
       for (Index s = task * size; s < std::min(groups, (task + 1) * size); ++s) {
         const Index first = own ? sequences.offsets[s] : s, rows = own ? sequences.length(int(s)) : 1;
