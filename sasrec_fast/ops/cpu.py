@@ -1,5 +1,6 @@
 """The `cpu` back end: C++ SIMD kernels. They compute in float32, whatever type comes in."""
 
+import warnings
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -172,6 +173,8 @@ class CpuBackend(NativeBackend):
         self, weights: Weights, config: SASRecConfig, settings: StepSettings, events: Tensor
     ) -> Stepper:
         self.check_precision(settings.precision)
+        if settings.precision == "bf16" and native().bf16_is_slower():
+            warnings.warn("on this processor, precision fp32 trains faster than bf16", stacklevel=2)
         return (CpuStepper if _in_place(weights, config) else Stepper)(
             self, weights, config, settings, events
         )

@@ -321,6 +321,7 @@ MODULE(SASREC_MODULE) {
   pthread_atfork(nullptr, nullptr, [] { forked = true; });
   m.def("instruction_sets", instruction_sets);
   m.def("has_bf16", has_bf16);
+  m.def("bf16_is_slower", bf16_is_slower);
   m.def("peak_gflops", peak_gflops, unlocked);
   bind_layer_ops(m);
   bind_training(m);

@@ -16,6 +16,15 @@ inline bool has_bf16() {
 #endif
 }
 
+// Intel's chips have the instruction, but multiply more slowly with it than without.
+inline bool bf16_is_slower() {
+#if defined(SASREC_BF16)
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
 // Why a stage's forward pass runs: for its output alone, for both its output and backward, or only to
 // rebuild what backward needs.
 enum class Purpose { inference, training, replay };
