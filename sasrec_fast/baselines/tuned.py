@@ -21,6 +21,7 @@ from .reference import ReferenceLearner
 # One more bucket costs about as much as this many padded tokens.
 _TOKENS_PER_BUCKET = 120
 _TOKENS_PER_BLOCK = 1 << 14
+_CELLS_TO_FOLD = 3  # for each feature
 
 
 class Buckets(NamedTuple):
@@ -93,14 +94,21 @@ class TunedSASRec(ReferenceSASRec):
         config = self.config
         normed = x if config.wiring == "post" else block.attention_norm(x)
         source = x if config.wiring == "paper" else normed
-        layers = zip(
-            (normed, source, source), block.qkv.weight.chunk(3), block.qkv.bias.chunk(3), strict=True
-        )
-        q, k, v = (F.linear(*layer).unflatten(1, (config.heads, -1)) for layer in layers)
-        y = bucketed_attention(q, k, v, buckets.shapes, config.dropout_at("p") * self.training).flatten(1)
-        return self._join(
-            block.attention_norm, x, normed, self._drop(y if block.out is None else block.out(y), "a")
-        )
+        (wq, wk, wv), (bq, bk, bv), out = block.qkv.weight.chunk(3), block.qkv.bias.chunk(3), block.out
+
+        def attend(*qkv: Tensor) -> Tensor:
+            q, k, v = (part.unflatten(1, (config.heads, -1)) for part in qkv)
+            dropout = config.dropout_at("p") * self.training
+            return bucketed_attention(q, k, v, buckets.shapes, dropout).flatten(1)
+
+        if config.heads == 1 and out is not None and len(x) >= _CELLS_TO_FOLD * config.dim:
+            # The algebra that the cpu back end uses, in fold.h: four layers become two.
+            q, v = F.linear(normed, wk.T @ wq, bq @ wk), F.linear(source, out.weight @ wv, out.weight @ bv)
+            y = attend(q, source, v) + out.bias
+        else:
+            y = attend(F.linear(normed, wq, bq), F.linear(source, wk, bk), F.linear(source, wv, bv))
+            y = y if out is None else out(y)
+        return self._join(block.attention_norm, x, normed, self._drop(y, "a"))
 
     def _drop(self, x: Tensor, site: str) -> Tensor:
         return cheap_dropout(x, self.config.dropout_at(site) * self.training)

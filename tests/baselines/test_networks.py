@@ -113,6 +113,7 @@ def test_gru4rec_samples_by_the_root_of_popularity():
         {"wiring": "post", "positions": "sinusoidal", "output_projection": False, "embedding_norm": True},
         # Too rare to drop anything, but it takes the route that dropout takes.
         {"heads": 2, "dropout": 1e-9},
+        {"wiring": "pre", "dropout": 1e-9},
     ],
 )
 def test_tuned_sasrec_is_the_reference(variant):
