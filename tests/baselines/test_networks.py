@@ -119,6 +119,9 @@ def test_gru4rec_samples_by_the_root_of_popularity():
 def test_tuned_sasrec_is_the_reference(variant):
     settings = Settings(model="reference", dim=8, max_len=90, dropout=0).changed(**variant)
     reference, tuned = make_learner(settings, 30, 0), TunedLearner(settings, 30, 0)
+    for name, parameter in reference.network.named_parameters():
+        if name.endswith("bias"):  # which start at zero
+            parameter.data.normal_(0, 0.2)
     tuned.network.load_state_dict(reference.network.state_dict())
     histories = random_histories([2, 90, 1, 40, 3, 3, 88, 5, 37], 30)
     inputs = as_ragged(histories)

@@ -297,31 +297,44 @@ def test_shares_of_a_team_add_up_to_the_whole(agree, subject, lengths, size, los
 
 
 @pytest.mark.parametrize(
-    ("variant", "dim", "precision"),
+    ("variant", "dim", "longest", "precision"),
     cases(
-        [(variant, 14, "fp32") for variant in VARIANTS]
-        + [("1-block", dim, "fp32") for dim in (1, 15, 16, 50, 64, 65, 129)]
-        + [("paper-code", 70, "fp32"), ("default", 50, "bf16"), ("pmixer-2024", 16, "bf16")]
+        [(variant, 14, 70, "fp32") for variant in VARIANTS if variant not in ("0-blocks", "2-heads")]
+        + [("1-block", dim, 70, "fp32") for dim in (1, 2, 15, 16, 50, 64, 65, 129)]
+        + [("paper-code", 70, 70, "fp32"), ("1-block", 6, 1550, "fp32")]
+        + [("default", 50, 70, "bf16"), ("pmixer-2024", 16, 70, "bf16")]
     ),
 )
-def test_gradients_with_many_tokens_for_each_feature(agree, subject, variant, dim, precision):
-    """From three, the cpu back end folds one head's keys and values into the layers around them."""
+def test_gradients_of_one_head_on_many_tokens(agree, subject, variant, dim, longest, precision):
+    """With three tokens or more for each feature, the cpu back end folds keys and values away."""
     if precision not in subject.backend.precisions:
         pytest.skip(f"the {subject.name} back end does not train in {precision}")
-    lengths = [70, 3, 1, 17, 2, 33] * (1 + dim // 42)
-    assert sum(lengths) >= 3 * dim
-    config = config_of(variant, dim=dim, max_len=72, activation="gelu", **{"eps": 0.5} if dim == 1 else {})
+    lengths = [longest, 3, 1, 17, 2, 33] * (1 + dim // 42)
+    narrow = {"eps": 0.5, "wiring": "pre", "final_norm": False} if dim < 3 else {}  # or norms pass nothing
+    config = config_of(variant, dim=dim, heads=1, max_len=longest + 2, activation="gelu", **narrow)
 
     def compute(backend, weights, *data, precision=precision):
         team = LoneRank(0, 1)
         make = None if backend is subject.backend else Stepper
         trained(backend, weights, config, settings_of(precision=precision, team=team), *data, make=make)
-        loss, dense, _, _ = team.gradients
+        loss, dense, rows, values = team.gradients
         parts = dense.split([tensor.numel() for tensor in weights.dense(config)])
-        return {"loss": torch.tensor(loss, dtype=torch.float64), "dense": parts}
+        if backend is subject.backend and backend.name == "cpu":
+            first_qkv_bias = next(part for part in parts if len(part) == 3 * dim)
+            assert dim < 4 or not first_qkv_bias[dim : 2 * dim].any(), "only the fold gives exact zeros"
+        tables = values.new_zeros(2 * (config.items + 1), dim).index_copy(0, rows.long(), values)
+        return {"loss": torch.tensor(loss, dtype=torch.float64), "dense": parts, "tables": tables}
 
     inputs = weights_of(config), *plan_of(lengths, config, batch_size=len(lengths))
     agree(compute, *inputs, exactly=lambda *inputs: compute(*inputs, precision="fp32"))
+
+
+def test_a_damaged_bias_of_the_keys_stops_training(any_subject):
+    config = config_of("1-block")
+    weights, data = weights_of(config), plan_of([20, 20], config, batch_size=2)
+    weights.blocks[0].qkv.bias.data[config.dim] = math.nan
+    found = trained(any_subject.backend, any_subject.place(weights), config, settings_of(), *data)
+    assert found["losses"].isnan().tolist() == [True]
 
 
 @pytest.mark.parametrize("count", [1, 3])

@@ -219,7 +219,7 @@ class Attention {
   }
 
   // Fills `weights`, then `used` (which may be absent, or the same memory) with those that dropout keeps,
-  // and with `used`, `used_sums`.
+  // and `used_sums` with each query's sum of those.
   void weigh(const Tile& tile, const Panel& panel, Weights weights, Matrix used, Floats* used_sums) const {
     const Arena::Scope scope(tile.arena);
     const Segment& segment = panel.segment;

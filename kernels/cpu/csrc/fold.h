@@ -14,12 +14,13 @@ namespace sasrec {
 class Folded {
   static constexpr int BAND = 64;  // rows in one task
 
-  // product = left [weight bias], of a square `outer` layer after an `inner` one.
+  // Two square layers as one: left() times `right`.
   struct Pair {
     Affine inner, outer;  // `outer` may be absent
-    bool queries;  // then left is the transpose of outer's weight, and the product keeps its bias apart
-    Matrix right, dproduct;
-    float *weight, *bias;
+    bool queries;     // then left is the transpose of outer's weight, and the product keeps its bias apart
+    Matrix right;     // inner's weight, with its bias as a last column
+    Matrix dproduct;  // the product's gradient
+    float *weight, *bias;  // the product
 
     Scalars left() const { return queries ? outer.scalars().transposed() : outer.scalars(); }
   };
@@ -32,9 +33,15 @@ class Folded {
  public:
   Network network;
 
-  // Folding costs about what it saves on `dim` tokens.
-  static bool pays(const Network& plain, Index tokens) {
-    return plain.heads == 1 && !plain.blocks.empty() && tokens >= 3 * Index(plain.dim());
+  static bool suits(const Network& plain, Index tokens) {
+    const int dim = plain.dim();
+    // The fold never reads the keys' bias, so it would hide a damaged one.
+    for (const BlockLayers& block : plain.blocks) {
+      const float* const bias = block.qkv.bias + dim;
+      if (!std::all_of(bias, bias + dim, [](float x) { return std::isfinite(x); })) return false;
+    }
+    // Its products cost what it saves on `dim` tokens, and its copies and threads' meetings some more.
+    return plain.heads == 1 && !plain.blocks.empty() && tokens >= 3 * Index(dim);
   }
 
   Folded(const Network& plain, int thread_count) : dim(plain.dim()), threads(thread_count), network(plain) {
@@ -43,7 +50,7 @@ class Folded {
       block.qkv = q;
       block.qkv.weight = add_pair(q, k, true), block.qkv.bias = pairs.back().bias;
       block.out.weight = add_pair(v, block.out, false);
-      // Its gradient is larger than Wv's, so it gathers where Wk's and Wv's will go.
+      // The values' bias adds a column, so this layer's gradient gathers where both Wk's and Wv's will go.
       block.out.outputs = dim, block.out.inputs = dim + 1, block.out.weight_gradient = k.weight_gradient;
     }
     for_bands([&](const Pair& pair, int first, int rows) {
@@ -55,7 +62,7 @@ class Folded {
     });
   }
 
-  // Turns the flat gradient of `network` into the plain one's.
+  // Turns the flat gradient of `network` into the plain one's. The keys' bias has none.
   void unfold(float* gradient) {
     for (size_t b = 0; b < network.blocks.size(); ++b) {
       const Affine &q = network.blocks[b].qkv, &out = network.blocks[b].out;

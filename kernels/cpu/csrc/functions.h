@@ -14,7 +14,7 @@ ALWAYS_INLINE Floats polynomial(Floats x, const float (&highest_first)[N]) {
   return sum;
 }
 
-// Exactly 0 from -127 down, so that masked logits carry no weight at all.
+// Exactly 0 for -inf, so that masked logits carry no weight at all.
 ALWAYS_INLINE Floats exp2_nonpositive(Floats x) {
   return exp2_from(x, [](Floats fraction) __attribute__((always_inline)) {
     return polynomial(fraction, {.00132647461f, .0096715204f, .0555073377f, .24022242f, .693146978f, 1.f});

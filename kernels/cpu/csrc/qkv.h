@@ -25,7 +25,7 @@ class Qkv {
     residual = wiring == Wiring::paper ? queried : x;
   }
 
-  // Whether `keyed` is the keys and the values as it is (see fold.h).
+  // Whether `keyed` is the keys and the values as it is. fold.h leaves only the queries' square layer.
   bool folded() const { return layer.outputs == layer.inputs; }
 
   // q, k and v, stacked; if folded, q alone.

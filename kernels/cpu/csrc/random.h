@@ -10,6 +10,7 @@ namespace sasrec {
 constexpr int NEGATIVES_SITE = 0, EMBEDDING_SITE = 1, FIRST_BLOCK_SITE = 2, SITES_A_BLOCK = 4;
 constexpr uint32_t HEAD_STRIDE = 1u << 16, COLUMN_STEP = 0x9E3779B9u;
 
+// All of mix but its last step, which changes only the low 16 bits.
 template <class T>
 ALWAYS_INLINE T mix_high_half(T x) {
   x = (x ^ (x >> 16)) * 0x85EBCA6Bu;

@@ -100,7 +100,7 @@ ALWAYS_INLINE Floats sqrt(Floats x) {
 // is exactly 0, as long as denormals are flushed.
 template <class NearZero>
 ALWAYS_INLINE Floats exp2_from(Floats x, NearZero near_zero) {
-#if defined(__AVX512F__)
+#if defined(__AVX512DQ__)
   const Floats fraction = _mm512_maskz_reduce_ps(0xFFFF, x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
   return _mm512_maskz_scalef_ps(0xFFFF, near_zero(fraction), x - fraction);
 #else

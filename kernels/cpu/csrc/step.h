@@ -24,7 +24,7 @@ inline GradientTotals step_gradients(const Network& network, const Tokens& batch
            objective.touches(schedule.tokens_in(chunk), schedule.sequences_in(chunk));
   };
   std::optional<Folded> folded;
-  if (Folded::pays(network, batch.sequences.tokens)) folded.emplace(network, threads);
+  if (Folded::suits(network, batch.sequences.tokens)) folded.emplace(network, threads);
   const auto through = [&](Tile& tile, Slot& slot) {
     tile.bf16 = bf16;
     Pass pass(folded ? folded->network : network, tile, batch, rates, key);
