@@ -1,5 +1,7 @@
 """Other sizes than the paper's, one change at a time, each on an epoch's first few steps."""
 
+import time
+
 import pytest
 
 from .harness.contenders import LABELS, Training
@@ -26,39 +28,40 @@ SWEEP = [
 ]
 # A round is this much useful work, but at least one step and at most this many.
 ROUND_FLOPS, ROUND_STEPS = 8e9, 40
+TURNS, ROUNDS_A_TURN = 3, {"sasrec": 3, "tuned": 1}
 
 
 def name_of(change):
     return ", ".join(f"{name} {value}" for name, value in (BASE | change).items())
 
 
-def time_steps(case, model, dataset, change, **targets):
-    training = Training(model, dataset, **BASE | change).checked()
-    count = 1 if case.tiny else max(1, min(int(ROUND_FLOPS / training.flops(1)), ROUND_STEPS, training.steps))
-    facts = {"data": dataset, "who": LABELS[model], "flops": training.flops(count) / count}
-    rounds = 5 if model == "sasrec" else 2
-    case.time(
-        f"step, {name_of(change)}",
-        lambda: training.run(count),
-        rounds=rounds,
-        scale=1 / count,
-        **facts,
-        **targets,
+def peak_share_for(change):
+    sizes = {"heads": 1, "max_len": 200} | BASE | change
+    usual = (
+        64 <= sizes["dim"] <= 256 and sizes["dim"] >= 16 * sizes["heads"] and 50 <= sizes["max_len"] <= 600
     )
+    return 0.5 if usual and len(sizes) == 3 else None
+
+
+def seconds_a_step(training, count):
+    start = time.perf_counter()
+    training.run(count)
+    return (time.perf_counter() - start) / count
 
 
 @pytest.mark.parametrize(
     "change", [*QUICK, *(pytest.param(change, marks=pytest.mark.full) for change in SWEEP)], ids=name_of
 )
-def test_ours(case, dense, change):
-    sizes = {"heads": 1, "max_len": 200} | BASE | change
-    usual = (
-        64 <= sizes["dim"] <= 256 and sizes["dim"] >= 16 * sizes["heads"] and 50 <= sizes["max_len"] <= 600
-    )
-    time_steps(case, "sasrec", dense, change, peak_share_at_least=0.5 if usual and len(sizes) == 3 else None)
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("change", QUICK + SWEEP, ids=name_of)
-def test_tuned_pytorch(case, dense, change):
-    time_steps(case, "tuned", dense, change, speedup_at_least=1)
+def test_step(case, dense, full, tiny, change):
+    """The two take turns, so that a slow second on a shared machine cannot fall on all rounds of one."""
+    targets = {"sasrec": {"peak_share_at_least": peak_share_for(change)}}
+    targets |= {"tuned": {"speedup_at_least": 1}} if full else {}
+    trainings = {model: Training(model, dense, **BASE | change).checked() for model in targets}
+    ours, seconds = trainings["sasrec"], {model: [] for model in trainings}
+    count = 1 if tiny else max(1, min(int(ROUND_FLOPS / ours.flops(1)), ROUND_STEPS, ours.steps))
+    for _ in range(1 if tiny else TURNS):
+        for model, training in trainings.items():
+            seconds[model] += [seconds_a_step(training, count) for _ in range(ROUNDS_A_TURN[model])]
+    facts = {"data": dense, "flops": ours.flops(count) / count}
+    for model, times in seconds.items():
+        case.record(f"step, {name_of(change)}", times, who=LABELS[model], **facts, **targets[model])

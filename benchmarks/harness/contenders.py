@@ -110,7 +110,8 @@ class Training:
     def _check_ours(self):
         """Two steps against the plain PyTorch definition, which draws the same dropout and negatives."""
         settings = self.learner.settings
-        small = self.changes | {"batch_size": min(settings.batch_size, max(1, 800 // settings.max_len))}
+        most = min(800 // settings.max_len, len(self.dataset.split.train) // 2)
+        small = self.changes | {"batch_size": min(settings.batch_size, max(1, most))}
         ours = Training("sasrec", self.dataset, **small)
         plain = Training("sasrec", self.dataset, **small | {"backend": "torch", "precision": "fp32"})
         assert ours.run(2) == pytest.approx(plain.run(2), rel=1e-3 if settings.precision == "fp32" else 3e-2)
