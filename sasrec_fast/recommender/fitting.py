@@ -190,6 +190,9 @@ class Fitting:
             values["lr_factor"] = _CONTINUED_LR_FACTOR * math.sqrt(share)
         elif "lr_factor" not in self.overrides:
             values["lr_factor"] = 1.0  # a rate that is asked for is not cut by an earlier continuation
+        if "seed" not in self.overrides:
+            # The old seed would repeat negatives and dropout masks that the model has learnt by heart.
+            values["seed"] = (old["seed"] + 1) % 2**63
         if values["eval_every"]:
             warn_of_leak(self.old.report, self.split, "the old model")
         return settings_from(values)

@@ -136,6 +136,14 @@ def test_a_rate_that_is_asked_for_is_not_cut_by_an_earlier_continuation(quick):
     assert (second.settings.lr_factor, third.settings.lr_factor) == (0.25, 1)
 
 
+def test_a_continuation_draws_new_negatives_unless_given_a_seed(quick):
+    first = Recommender(**quick | {"epochs": 1, "seed": 5}).fit(LOG)
+    second = Recommender().fit(LOG, start_from=first)
+    third = Recommender("paper-sparse", epochs=1).fit(LOG, start_from=second)
+    chosen = Recommender(seed=5).fit(LOG, start_from=first)
+    assert [model.settings.seed for model in (second, third, chosen)] == [6, 7, 5]
+
+
 def test_a_change_of_split_warns_of_the_leak(quick):
     # Most users have left before the cut, though it trains on fewer events than leave one out does.
     log = [{"user": n // 20, "item": n % 23, "time": n} for n in range(400)]
