@@ -37,5 +37,5 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise MissingExtraError(
-            f'{module} is not installed. In the sasrec-fast checkout, run: pip install ".[{extra}]"'
+            f'{module} is not installed. In the sasrec-fast checkout, run: pip install -e ".[{extra}]"'
         ) from error

@@ -131,7 +131,7 @@ def test_a_port_in_use_is_named(folder):
 
 def test_a_missing_library_names_its_extra(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    assert 'pip install ".[serve]"' in CliRunner().invoke(main, ["serve", folder]).stderr
+    assert 'pip install -e ".[serve]"' in CliRunner().invoke(main, ["serve", folder]).stderr
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])

@@ -86,10 +86,10 @@ def _scorer(model: Recommender, exclude_seen: bool) -> _Scorer:
 
 
 def _traced(scorer: _Scorer) -> "torch.onnx.ONNXProgram":
-    # The exporter talks of libraries that we do not use, and of its own deprecated calls.
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    # The exporter talks of libraries that we do not use, of its optimizer, and of its own deprecated calls.
+    levels = {logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "onnxscript"))}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
@@ -103,6 +103,7 @@ def _traced(scorer: _Scorer) -> "torch.onnx.ONNXProgram":
                 verbose=False,
             )
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)
     assert program is not None
     return program

@@ -48,7 +48,7 @@ class TritonBackend(NativeBackend):
         try:
             import triton
         except ImportError:
-            return 'Triton is not installed. In the sasrec-fast checkout, run: pip install ".[gpu]"'
+            return 'Triton is not installed. In the sasrec-fast checkout, run: pip install -e ".[gpu]"'
         if tuple(int(part) for part in triton.__version__.split(".")[:2]) < (3, 6):
             return f"it needs Triton 3.6 or later, not {triton.__version__}"
         if triton.knobs.runtime.interpret:

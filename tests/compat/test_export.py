@@ -43,11 +43,12 @@ def export(flags):
 
 
 @pytest.mark.parametrize(("form", "flag"), [("masked", ""), ("constant", ""), ("zeroed", "--keep-seen")])
-def test_onnxruntime_gives_the_same_top_10_at_any_size(form, flag):
+def test_onnxruntime_gives_the_same_top_10_at_any_size(form, flag, caplog):
     onnxruntime = pytest.importorskip("onnxruntime")
     model = saved_model(**FORMS[form])
     done = export(f"--onnx out/model.onnx --json {flag}")
     assert json.loads(done.stdout) == {"onnx": "out/model.onnx", "ids": "out/model.ids.json"}
+    assert not [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert str(Path(sasrec_fast.__file__).parent).encode() not in Path("out/model.onnx").read_bytes()
     ids = json.loads(Path("out/model.ids.json").read_text())
     options = onnxruntime.SessionOptions()
@@ -122,4 +123,4 @@ def test_a_baseline_is_pointed_to_vectors():
 def test_a_missing_library_names_its_extra(monkeypatch):
     saved_model()
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    assert 'pip install ".[onnx]"' in export("--onnx m.onnx").stderr
+    assert 'pip install -e ".[onnx]"' in export("--onnx m.onnx").stderr
