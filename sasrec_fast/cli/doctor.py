@@ -18,10 +18,11 @@ def command(as_json: bool) -> None:
     """Show which back ends can run here, and check each against the reference. Fails if one is wrong."""
     import torch
 
+    from ..config import BACKENDS
     from ..selfcheck import examine
 
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    backends = {name: examine(name) for name in ("torch", "cpu", "triton")}
+    backends = {name: examine(name) for name in BACKENDS[1:]}
     result: dict[str, Any] = {
         "version": __version__,
         "python": platform.python_version(),

@@ -30,6 +30,7 @@ struct Network {
 
   int dim() const { return output.dim; }
 
+  // Multiplications for a pair over those for a token, times 1.5 for attention's work outside its products.
   double pair_cost() const { return blocks.empty() ? 0 : 1.5 / (2 * dim() + blocks[0].ffn.up.outputs); }
 };
 

@@ -17,6 +17,7 @@ inline GradientTotals step_gradients(const Network& network, const Tokens& batch
   const Index slot_rows =
       std::min(table_rows, objective.touches(batch.sequences.tokens, batch.sequences.count));
   const bool large_slots = objective.sharing == Sharing::catalogue && slot_rows * network.dim() > 1 << 22;
+  // A loss over many items makes every token dearer, and attention a smaller part of a tile's cost.
   const double pair_cost = objective.sharing == Sharing::catalogue || objective.count > 64 ? 0.3 : 1;
   const Schedule schedule(batch.sequences, threads, network.pair_cost() * pair_cost, large_slots);
   const auto touches = [&](int chunk) {
