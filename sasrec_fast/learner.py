@@ -72,7 +72,7 @@ class Learner(ABC):
 
     @abstractmethod
     def load_optimizer_state(self, state: dict[str, Tensor]) -> None:
-        """Called after `begin`, when a run resumes."""
+        """Called after `begin`, when a run resumes. The tensors map the checkpoint: copy, never keep them."""
 
     def end(self) -> None:  # noqa: B027
         """Frees what `begin` made."""

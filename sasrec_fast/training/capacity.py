@@ -57,12 +57,13 @@ def check_memory(settings: Settings, items: int, train: Histories, processes: in
 
 
 def check_disk(settings: Settings, items: int, folder: Path) -> None:
-    """The model, beside a checkpoint of the weights and two moments."""
-    needed = model_bytes(settings, items) * (4 if settings.epochs > 1 else 1)
+    """A checkpoint stays until the next one, or the model, is whole."""
+    checkpoint = 3 + (settings.eval_every > 0) + (settings.average > 1)
+    needed = model_bytes(settings, items) * (2 * checkpoint if settings.epochs > 1 else 1)
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     if needed > free:
         raise InputError(
-            f"the model and its checkpoint need at least {_size(needed)} of disk at {folder}, and "
+            f"the model and its checkpoints need at least {_size(needed)} of disk at {folder}, and "
             f"{_size(free)} is free. Make room, or choose another --out"
         )
 

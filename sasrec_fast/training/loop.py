@@ -279,7 +279,7 @@ class _Run:
         if shapes[0] != shapes[1]:
             raise InputError(f"the weights in {self.checkpoint.path} do not fit this model")
         _assign(self.weights, states["weights"])
-        self.learner.load_optimizer_state(_copy(states["optimizer"]))
+        self.learner.load_optimizer_state(states["optimizer"])
         self.best, self.average = (_copy(states[name], self.learner.device) for name in ("best", "average"))
         self.progress = header.progress
         if header.threads != torch.get_num_threads() and self.team is None:

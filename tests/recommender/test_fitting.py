@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from sasrec_fast import InputError, Recommender
-from sasrec_fast.data import shop_log
+from sasrec_fast.data import leave_one_out, shop_log
 from sasrec_fast.training import capacity
 from sasrec_fast.training.events import Epoch
 from sasrec_fast.training.outcome import DivergedError
+from sasrec_fast.training.presets import resolve
 
 LOG = shop_log(60)
 
@@ -92,8 +93,13 @@ def test_a_divergence_keeps_its_weights_but_replaces_no_model(quick, tmp_path):
     assert weights(out) == before
 
 
-def test_a_disk_that_is_too_small_is_noticed_before_training(quick, tmp_path, monkeypatch):
-    full = shutil.disk_usage(tmp_path)._replace(free=9)
+@pytest.mark.parametrize(
+    ("changes", "copies"), [({"epochs": 1}, 1), ({"eval_every": 0}, 6), ({}, 8), ({"average": 3}, 10)]
+)
+def test_a_disk_that_is_too_small_is_noticed_before_training(quick, tmp_path, monkeypatch, changes, copies):
+    quick = quick | {"epochs": 3, "eval_every": 1} | changes
+    size = capacity.model_bytes(resolve(leave_one_out(LOG), **quick), len(LOG.items))
+    full = shutil.disk_usage(tmp_path)._replace(free=copies * size - 1)
     monkeypatch.setattr(capacity.shutil, "disk_usage", lambda _: full)
     with pytest.raises(InputError, match="of disk"):
         Recommender(**quick).fit(LOG, out=tmp_path / "model", callbacks=[pytest.fail])
