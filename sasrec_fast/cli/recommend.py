@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..data.read import check_outside
 from ..errors import InputError
 from .data_options import DataFlags, data_options
 from .options import list_options, listed, load_model, machine_options, seen_option
@@ -87,8 +88,7 @@ def _spare_inputs(out: str, data: str | None, flags: dict[str, Any]) -> None:
         source = Path(os.path.expanduser(name)).resolve() if name else None
         if source == target and target.is_file():
             raise InputError(f"{out} is {what}, which the lists would replace. Choose another --out")
-        if source in target.parents:
-            raise InputError(f"{out} is inside {name}, and would be read as part of it. Choose another --out")
+        check_outside(name or None, out)
 
 
 def _attended(recommender: "Recommender", history: list[str]) -> list[dict[str, Any]]:

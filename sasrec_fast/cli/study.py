@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from ..config import PRECISIONS
+from ..data.read import check_outside
 from ..errors import InputError, require
 from ..studies.options import STUDIES, TIMINGS, StudyOptions
 from ..training.presets import PRESET_NAMES, check_overrides
@@ -115,6 +116,8 @@ def command(
     )
     options.check(name)
     check_overrides(settings)
+    for folder in (out, cache):
+        check_outside(data, folder)
     if name == "tune":
         require("optuna", "tune")
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..data.read import check_outside
 from .data_options import DataFlags, data_options
 from .options import items_option
 from .results import print_metrics
@@ -46,6 +47,7 @@ def command(
     preset, overrides = overrides_from(flags)
     model = Recommender(preset, **overrides)
     check_destination(out)
+    check_outside(data, out)
     start_from = None if old is None else Recommender.load(old)
     with processes(overrides.get("device", "cpu")) as team, ProgressDisplay() as display:
         quiet = team is not None and team.rank > 0

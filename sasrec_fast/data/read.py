@@ -25,10 +25,19 @@ def read_log(source: Any, options: ReadOptions | None = None) -> Log:
     return _read(source, options or ReadOptions(), IN_MEMORY)
 
 
+def check_outside(source: Any, out: str | Path | None) -> None:
+    """Every file in a folder of parts is read, so one that we wrote there would spoil the log."""
+    if out is not None and isinstance(source, str | Path):
+        folder, target = (Path(os.path.realpath(os.path.expanduser(path))) for path in (source, out))
+        if folder in target.parents or (folder == target and folder.is_dir()):
+            raise InputError(f"{out} is inside {source}, and would be read as part of it. Write it elsewhere")
+
+
 def prepare(source: Any, out: str | Path, options: ReadOptions | None = None) -> Log:
     """Stores a log to be mapped. Events pass through scratch files beside `out`; ids stay in memory."""
     out = Path(os.path.expanduser(out))
     check_destination(out)
+    check_outside(source, out)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         save_prepared(_read(source, options or ReadOptions(), Storage(out.parent)), out)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..attention import attention_maps
 from ..data import Histories, Ids, Log, ReadOptions, Split, SplitOptions, read_items, read_log, read_split
 from ..data.ids import id_text
+from ..data.read import check_outside
 from ..errors import InputError, check_choice
 from ..evaluation import Evaluation, evaluate
 from ..learner import Learner, Processes
@@ -94,6 +95,7 @@ class Recommender:
         if resume and out is None:
             raise InputError("resume needs `out`, beside which the checkpoint lies")
         folder = None if out is None else check_destination(out)
+        check_outside(data, out)
         old = None
         if start_from is not None:
             old = start_from._model if isinstance(start_from, Recommender) else load_model(start_from)

@@ -269,6 +269,7 @@ class LoneRank:
             ("4 20 1 9 2 6 1", 2, "gbce", "sequence", "popularity"),
             ("4 20 1 9 2 6 1", 3, "sampled-softmax", "batch", "in-batch"),
             ("4 20 1 9 2 6 1", 2, "bpr", "position", "in-batch"),
+            ("20 20 20 9", 2, "bce", "position", "uniform"),  # only the larger share is folded
             ("20 1", 4, "softmax", "position", "uniform"),
             ("1", 3, "sampled-softmax", "sequence", "uniform"),
         ],
