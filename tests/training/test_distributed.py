@@ -118,15 +118,21 @@ def wait_for(condition, team):
     pytest.fail("the run never got that far")
 
 
-def test_two_torchrun_nodes_train_as_one_process_does(start, log, tmp_path):
+def test_two_torchrun_nodes_train_as_one_process_does(start, log, tmp_path, tmp_path_factory):
     flags = ("--epochs", 4, "--eval-every", 1, "--lazy-adam", "--clip", 0.5)
     launch = ("-m", "torch.distributed.run", "--nnodes", 2, "--nproc-per-node", 1)
     launch += ("--master-addr", "127.0.0.1", "--master-port", free_port())
-    nodes = [
-        start(*launch, "--node-rank", node, "-m", "sasrec_fast", "train", log, "--out", out, *TRAIN, *flags)
-        for node, out in enumerate([tmp_path / "first", tmp_path / "second"])
-    ]
-    (report, progress), (silence, no_progress) = map(finished, nodes)
+    # The workers' stderr is kept apart: torchrun logs a traceback of its own if node 0 exits a moment early.
+    logs = tmp_path_factory.mktemp("torchrun")
+    nodes = []
+    for node, out in enumerate([tmp_path / "first", tmp_path / "second"]):
+        own = ("--node-rank", node, "--redirects", 2, "--log-dir", logs / str(node))
+        nodes.append(start(*launch, *own, "-m", "sasrec_fast", "train", log, "--out", out, *TRAIN, *flags))
+    (report, _), (silence, _) = ends = [node.communicate(timeout=PATIENCE) for node in nodes]
+    errors = [path.read_text() for path in sorted(logs.rglob("stderr.log"))]
+    assert [node.returncode for node in nodes] == [0, 0], (ends, errors)
+    progress, no_progress = errors
+    assert "Traceback" not in progress + no_progress
     assert "2 processes" in progress and "epoch" not in no_progress and not silence
     assert [path.name for path in tmp_path.iterdir()] == ["first"]
     expected = alone(log, tmp_path / "alone", *flags)
