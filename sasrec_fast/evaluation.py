@@ -1,7 +1,8 @@
 """Where held-out targets rank: in the whole catalogue (`full`), or among drawn negatives (`sampled`)."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,26 +26,64 @@ _BLOCK_ENTRIES = 1 << 18
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """`ranks[protocol]` has, for each case, how many rivals scored at least as high as its target."""
+    """`answer_ranks[protocol]` has, for each right item, how many rivals scored at least as high."""
 
-    ranks: dict[str, np.ndarray]
-    users: int
-    cases: int  # more than `users` only where a user has several targets
+    answers: Histories  # each case's right items; 0 where the model lacks one, which is a miss
+    answer_ranks: dict[str, np.ndarray]
+    seen: np.ndarray  # whether each answer is in its case's input: a miss too, where seen items are removed
+    case_users: np.ndarray
     exclude_seen: bool
     negatives: int
-    unknown_targets: int  # misses, as the model lacks the item
-    seen_targets: int  # misses too, where seen items are removed
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "Evaluation":
+        parts: dict[str, Any] = {
+            name: np.array(t.numpy()) if t.ndim else t.item() for name, t in tensors.items()
+        }
+        ranks = {protocol: parts.pop(protocol) for protocol in PROTOCOLS if protocol in parts}
+        return cls(Histories(parts.pop("items"), parts.pop("offsets")), ranks, **parts)
+
+    def to_tensors(self) -> dict[str, Tensor]:
+        parts = {field.name: getattr(self, field.name) for field in fields(self)[2:]} | self.answer_ranks
+        parts |= {"items": self.answers.items, "offsets": self.answers.offsets}
+        return {name: torch.tensor(part) for name, part in parts.items()}
+
+    @property
+    def cases(self) -> int:
+        return len(self.answers)
+
+    @property
+    def users(self) -> int:
+        return len(np.unique(self.case_users))
+
+    @property
+    def unknown_targets(self) -> int:
+        return int((self.answers.items == 0).sum())
+
+    @property
+    def seen_targets(self) -> int:
+        return int(self.seen.sum())
+
+    @cached_property
+    def ranks(self) -> dict[str, np.ndarray]:
+        """Each case's best."""
+        starts = self.answers.offsets[:-1]
+        return {name: np.minimum.reduceat(ranks, starts) for name, ranks in self.answer_ranks.items()}
 
     def values(self, protocol: str, metric: str) -> np.ndarray:
         """A metric such as "ndcg@10" for each case."""
-        check_choice("protocol", protocol, self.ranks)
-        name, _, k = metric.partition("@")
+        check_choice("protocol", protocol, self.answer_ranks)
+        name, _, cut_off = metric.partition("@")
         check_choice("metric", name, METRICS)
-        if not k.isdecimal() or int(k) < 1:
+        if not cut_off.isdecimal() or int(cut_off) < 1:
             raise InputError(f"a metric needs a cut-off of 1 or more, as in {name}@10, not {metric!r}")
-        ranks = self.ranks[protocol].astype(np.float64)
-        gain = 1 / np.log2(ranks + 2) if name == "ndcg" else 1 / (ranks + 1) if name == "mrr" else 1.0
-        return (ranks < min(int(k), MISS)) * gain
+        k = min(int(cut_off), MISS)
+        if name != "ndcg":
+            best = self.ranks[protocol].astype(np.float64)
+            return (best < k) / (best + 1 if name == "mrr" else 1.0)
+        ranks, sizes = self.answer_ranks[protocol].astype(np.float64), np.minimum(self.answers.lengths, k)
+        ideal = np.cumsum(1 / np.log2(np.arange(sizes.max()) + 2))[sizes - 1]
+        return np.add.reduceat((ranks < k) / np.log2(ranks + 2), self.answers.offsets[:-1]) / ideal
 
     def metric(self, protocol: str, metric: str) -> float:
         return float(self.values(protocol, metric).mean())
@@ -65,16 +104,17 @@ class Evaluation:
 class _Block(NamedTuple):
     inputs: Histories
     users: np.ndarray
-    targets: Tensor
-    seen: np.ndarray  # whether each target is among its inputs
-    candidates: Tensor | None  # [N, 1 + negatives]: the target first
+    owners: np.ndarray  # [M]: each answer's case
+    answers: Tensor  # [M]
+    seen: np.ndarray  # [M]
+    candidates: Tensor | None  # [M, 1 + negatives]: the answer first
 
 
 class Evaluator:
     """Scores one held-out set again and again, keeping its inputs and negatives between calls.
 
     The negatives follow from `seed` and the case alone. They are drawn uniformly, with replacement, and are
-    never the target or, with `exclude_seen`, an item of the input. `exclude_seen` defaults to the model's.
+    never a target or, with `exclude_seen`, an item of the input. `exclude_seen` defaults to the model's.
     `user_rows` maps the log's users to the model's, where those differ.
     """
 
@@ -100,7 +140,6 @@ class Evaluator:
         self.negatives, self.seed, self.user_rows = negatives, seed, user_rows
         self.team, self.keep = team, keep
         self._kept: dict[tuple[int, bool, torch.device], list[_Block]] = {}
-        self._users = int(np.count_nonzero(np.bincount(held_out.users)))
 
     @torch.no_grad()
     def __call__(self, learner: Learner) -> Evaluation:
@@ -112,29 +151,32 @@ class Evaluator:
         backend, table = learner.backend, learner.item_vectors().detach()
         parts: dict[str, list[np.ndarray]] = {name: [] for name in (*self.protocols, "seen")}
         for block in self._kept[key] if self.keep else self._blocks(learner, exclude_seen):
-            vectors = learner.user_vectors(block.inputs, block.users)
+            owners = torch.from_numpy(block.owners).to(learner.device)
+            vectors = learner.user_vectors(block.inputs, block.users)[owners]
             parts["seen"].append(block.seen)
             # A history of unknown items alone says nothing, so whatever it ranks first is no prediction.
-            missed = (block.seen & exclude_seen) | (block.inputs.lengths == 0)
+            missed = (block.seen & exclude_seen) | (block.inputs.lengths == 0)[block.owners]
             for protocol in self.protocols:
                 if protocol == "full":
-                    exclude = as_ragged(block.inputs).to(learner.device) if exclude_seen else None
-                    ranks = backend.rank(vectors, table, block.targets, exclude)
+                    exclude = (
+                        as_ragged(block.inputs).to(learner.device).take(owners) if exclude_seen else None
+                    )
+                    ranks = backend.rank(vectors, table, block.answers, exclude)
                 else:
                     assert block.candidates is not None
                     ranks = _rank_first(
                         backend.sampled_scores(vectors, table, block.candidates), block.candidates
                     )
-                parts[protocol].append(np.where(missed, MISS, ranks.cpu().numpy()))
+                found = np.where(missed, MISS, ranks.cpu().numpy())
+                parts[protocol].append(found if protocol == "full" else _among_fellows(found, block.owners))
         joined = {name: self._joined(found) for name, found in parts.items()}
         return Evaluation(
-            seen_targets=int(joined.pop("seen").sum()),
-            ranks=joined,
-            users=self._users,
-            cases=len(self.held_out),
+            answers=self.held_out.answers,
+            seen=joined.pop("seen").astype(bool),
+            answer_ranks=joined,
+            case_users=self.held_out.users,
             exclude_seen=exclude_seen,
             negatives=self.negatives,
-            unknown_targets=int((self.held_out.targets == 0).sum()),
         )
 
     def _joined(self, parts: list[np.ndarray]) -> np.ndarray:
@@ -144,20 +186,24 @@ class Evaluator:
     def _blocks(self, learner: Learner, exclude_seen: bool) -> Iterator[_Block]:
         rank, size = (0, 1) if self.team is None else (self.team.rank, self.team.size)
         low, high = (len(self.held_out) * part // size for part in (rank, rank + 1))
-        sizes = self.held_out.places[low:high] + max(100, self.negatives)
+        answer_counts = self.held_out.answers.lengths[low:high]
+        sizes = (self.held_out.places[low:high] + max(100, self.negatives)) * answer_counts
         for start, end in blocks_of(offsets_of(sizes), _BLOCK_ENTRIES):
             cases = self.held_out.select(slice(low + start, low + end))
-            inputs, targets = cases.inputs, cases.targets
+            inputs, answers = cases.inputs, cases.answers
             inputs.check(learner.items)
-            Histories(targets, np.array([0, len(targets)])).check(learner.items, lowest=0)
-            seen = inputs.count_where(inputs.items == np.repeat(targets, inputs.lengths)) > 0
+            answers.check(learner.items, lowest=0)
             users = cases.users if self.user_rows is None else self.user_rows[cases.users]
-            wanted = torch.tensor(targets, device=learner.device)
+            owners, wanted = (
+                answers.owners().astype(np.int64),
+                torch.tensor(answers.items, device=learner.device),
+            )
             candidates = None
             if "sampled" in self.protocols:
-                avoided = _with_targets(inputs if exclude_seen else inputs.head(0), targets)
-                candidates = torch.cat([wanted[:, None], self._draw(learner, avoided, low + start)], 1)
-            yield _Block(inputs, users, wanted, seen, candidates)
+                avoided = _followed(inputs if exclude_seen else inputs.head(0), answers)
+                drawn = self._draw(learner, avoided, low + start)
+                candidates = torch.cat([wanted[:, None], drawn[torch.from_numpy(owners).to(drawn.device)]], 1)
+            yield _Block(inputs, users, owners, wanted, answers.among(inputs), candidates)
 
     def _draw(self, learner: Learner, avoided: Histories, first_case: int) -> Tensor:
         index = torch.arange(len(avoided) + 1, dtype=torch.int32, device=learner.device)
@@ -177,9 +223,16 @@ def evaluate(learner: Learner, held_out: HeldOut, **options: Any) -> Evaluation:
     return Evaluator(held_out, keep=False, **options)(learner)
 
 
-def _with_targets(inputs: Histories, targets: np.ndarray) -> Histories:
-    items = np.insert(inputs.items, inputs.offsets[1:], targets)
-    return Histories(items, inputs.offsets + np.arange(len(inputs) + 1)).known()
+def _followed(inputs: Histories, answers: Histories) -> Histories:
+    items = np.insert(inputs.items, inputs.offsets[1:][answers.owners()], answers.items)
+    return Histories(items, inputs.offsets + answers.offsets).known()
+
+
+def _among_fellows(ranks: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """From ranks among the negatives alone: a case's better answers go ahead too."""
+    order, ahead = np.lexsort((ranks, owners)), np.empty(len(ranks), np.int64)
+    ahead[order] = np.arange(len(ranks)) - np.searchsorted(owners, owners)
+    return np.minimum(ranks + ahead, MISS)
 
 
 def _rank_first(scores: Tensor, candidates: Tensor) -> Tensor:

@@ -80,6 +80,7 @@ class Settings:
     batch_size: int = 128
     epochs: int = 200
     windows: bool = False  # train on all of a long history, not only on its last `max_len` events
+    user_events: int = 0  # train on at most this many of a user's newest events; 0 is all
     average: int = 0  # keep a running mean of the weights over about this many epochs; 0 is off
     seed: int = 0
 
@@ -89,7 +90,9 @@ class Settings:
     patience: int = 20  # epochs without a gain before stopping; 0 never stops early
     validation_users: int = 0  # the size of a seeded sample; 0 is everyone
     test_users: int = 0
-    refit: bool = False  # once the epoch is chosen, train again that long with nothing held out
+    visits: bool = False  # unless told otherwise, cut the log in time and score whole visits
+    refit: bool = False  # once the epoch is chosen and scored, learn from the held-out events too
+    refit_share: float = 0.0  # do so by going on for this share of the chosen epochs; 0 starts again instead
 
     backend: str = "auto"
     device: str = "cpu"
@@ -108,10 +111,11 @@ class Settings:
         check_choice("precision", self.precision, PRECISIONS)
         for name in ("batch_size", "epochs"):
             _check_range(name, getattr(self, name), 1, LARGEST_SIZE)
-        for name in ("average", "eval_every", "patience", "validation_users", "test_users"):
+        for name in ("average", "user_events", "eval_every", "patience", "validation_users", "test_users"):
             _check_range(name, getattr(self, name), 0, LARGEST_SIZE)
         _check_range("seed", self.seed, 0, 2**63 - 1)
-        _check_range("warmup", self.warmup, 0, 1)
+        for name in ("warmup", "refit_share"):
+            _check_range(name, getattr(self, name), 0, 1)
         for name in ("lr", "lr_factor"):
             if not 0 < getattr(self, name) < math.inf:
                 raise InputError(f"{name} must be a number above 0, not {getattr(self, name)}")

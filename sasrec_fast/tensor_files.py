@@ -41,3 +41,16 @@ def read_notes(path: Path) -> dict[str, str]:
             return file.metadata() or {}
     except SafetensorError as error:
         raise damaged(path, error) from error
+
+
+def ungrouped(groups: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """One flat dict, with names such as "group/name"."""
+    return {f"{group}/{name}": tensor for group, state in groups.items() for name, tensor in state.items()}
+
+
+def grouped(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    groups: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in tensors.items():
+        group, _, name = key.partition("/")
+        groups.setdefault(group, {})[name] = tensor
+    return groups

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sasrec_fast import InputError, evaluation
-from sasrec_fast.data import Histories, Ids, Log, leave_one_out, shop_log
+from sasrec_fast.data import HeldOut, Histories, Ids, Log, leave_one_out, shop_log
 from sasrec_fast.evaluation import Evaluation, Evaluator, evaluate
 from sasrec_fast.ops.ranking import MISS
 from sasrec_fast.settings import Settings
@@ -32,10 +32,30 @@ def shop():
     return make_learner(Settings(dim=8, max_len=6), len(split.log.items), 0), split.test
 
 
+def ranked(*cases):
+    answers = Histories.from_lists([[1] * len(case) for case in cases])
+    ranks = {"full": np.concatenate(cases)}
+    return Evaluation(answers, ranks, np.zeros(answers.events, bool), np.arange(len(cases)), True, 100)
+
+
+def test_every_item_of_a_visit_counts_as_right():
+    found = ranked([3, 0, MISS], list(range(12)))
+    ideal = 1 + 1 / math.log2(3) + 1 / 2
+    assert found.values("full", "ndcg@10") == pytest.approx([(1 + 1 / math.log2(5)) / ideal, 1])
+    assert found.values("full", "mrr@10").tolist() == [1, 1] and found.ranks["full"].tolist() == [0, 0]
+
+
+def test_a_visits_items_take_different_places_among_sampled_negatives():
+    source = Histories.from_lists([[1, 9, 8, 9, 2]])
+    visit = HeldOut(source, np.array([0]), np.array([1]), np.array([4]))
+    found = evaluate(scoring(list(range(9))), visit, negatives=20)
+    assert found.answers.tolist() == [[9, 8, 2]]
+    assert found.answer_ranks["sampled"].tolist() == [0, 1, 22]
+    assert found.answer_ranks["full"].tolist() == [0, 1, 7]
+
+
 def test_metrics_at_any_k():
-    found = Evaluation({"full": np.array([0, 2, 10, MISS])}, 4, 4, True, 100, 0, 0).to_dict([1, 10, 2**40])[
-        "full"
-    ]
+    found = ranked([0], [2], [10], [MISS]).to_dict([1, 10, 2**40])["full"]
     assert (found["hr@1"], found["hr@10"], found[f"hr@{2**40}"]) == (0.25, 0.5, 0.75)
     assert found["ndcg@10"] == pytest.approx((1 + 1 / math.log2(4)) / 4)
     assert found["mrr@10"] == pytest.approx((1 + 1 / 3) / 4)

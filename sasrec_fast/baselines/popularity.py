@@ -14,7 +14,7 @@ from .stock import Baseline
 
 
 class PopularityLearner(Baseline):
-    defaults: ClassVar[Mapping[str, Any]] = {"epochs": 1}
+    defaults: ClassVar[Mapping[str, Any]] = {"epochs": 1, "refit_share": 0.0}
 
     def __init__(self, settings: Settings, items: int, users: int) -> None:
         super().__init__(settings, items, users)

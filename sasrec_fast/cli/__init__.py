@@ -11,7 +11,7 @@ import click
 
 from .. import __version__
 from ..errors import SASRecError
-from .terminal import note
+from .terminal import logged_as_notes, note
 
 _COMMANDS = {
     "demo": "Train on a generated shop log and recommend, with no download.",
@@ -48,7 +48,7 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), logged_as_notes():
                 warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
                 result = super().invoke(ctx)
             sys.stdout.flush()

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ..data import Ids, Log, ReadOptions, Split, SplitOptions, read_log, read_split
+from ..data import Log, ReadOptions, Split, SplitOptions, read_split
 from ..data.options import DATE_ORDERS, FORMATS, MIN_COUNT_MODES, SPLITS, TARGETS
 from .terminal import note, printable
 
@@ -46,12 +46,14 @@ _READING = (
     _flag("--min-count-mode", MIN_COUNT_MODES, "Count once, as the paper did, or until both minimums hold."),
 )
 _SPLITTING = (
-    _flag("--split split_method", SPLITS, "What to hold out.  [default: leave-one-out]"),
+    _flag(
+        "--split split_method", SPLITS, "What to hold out.  [default: auto; for a named preset leave-one-out]"
+    ),
     _flag("--validation-from", "TIME", "Where validation starts: a time or a share.  [default: 80%]"),
     _flag("--test-from", "TIME", "Where the test period starts.  [default: 90%]"),
     _flag("--validation-data", "FILE", "Your own validation events, which follow those in DATA."),
     _flag("--test-data", "FILE", "Your own test events, which follow the validation events."),
-    _flag("--targets", TARGETS, "Which of a user's held-out events to score.  [default: last]"),
+    _flag("--targets", TARGETS, "Which of a user's held-out events to score.  [default: visit, or last]"),
 )
 
 
@@ -61,27 +63,27 @@ def show_report(log: Log) -> None:
 
 @dataclass(frozen=True)
 class DataFlags:
-    """What the user asked for, and the two calls that act on it."""
+    """The flags that were given, by the names that Python callers use for them."""
 
-    reading: ReadOptions = field(default_factory=ReadOptions)
-    splitting: SplitOptions = field(default_factory=SplitOptions)
+    given: dict[str, Any] = field(default_factory=dict)
 
-    def log(self, source: str, *, quiet: bool = False) -> Log:
-        """Reads DATA, and says on stderr what was understood."""
-        log = read_log(source, self.reading)
-        if not quiet:
-            show_report(log)
-        return log
+    @property
+    def reading(self) -> ReadOptions:
+        return self._options(ReadOptions)
 
-    def split(
-        self, source: str, *, catalogue: Ids | None = None, grow: bool = False, quiet: bool = False
-    ) -> Split:
-        """Reads and splits DATA, in the rows of `catalogue` if given; `grow` appends new items to it."""
-        split = read_split(source, self.reading, self.splitting, catalogue=catalogue, grow=grow)
-        if not quiet:
-            show_report(split.log)
-            note(f"split: {split.description}")
+    @property
+    def splitting(self) -> SplitOptions:
+        return self._options(SplitOptions)
+
+    def split(self, source: str) -> Split:
+        """Reads and splits DATA, and says on stderr what was understood."""
+        split = read_split(source, self.reading, self.splitting)
+        show_report(split.log)
+        note(f"split: {split.description}")
         return split
+
+    def _options(self, kind: Any) -> Any:
+        return kind(**{f.name: self.given[f.name] for f in fields(kind) if f.name in self.given})
 
 
 def data_options(*, split: bool = True) -> Callable[[Command], Command]:
@@ -90,14 +92,10 @@ def data_options(*, split: bool = True) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def gathered(*arguments: Any, **values: Any) -> Any:
-            def take(kind: type) -> dict[str, Any]:
-                names = {f.name: "split_method" if f.name == "method" else f.name for f in fields(kind)}
-                given = {name: values.pop(flag) for name, flag in names.items()}
-                return {name: value for name, value in given.items() if value is not None}
-
-            reading = ReadOptions(**take(ReadOptions))
-            splitting = SplitOptions(**take(SplitOptions)) if split else SplitOptions()
-            return command(*arguments, data_flags=DataFlags(reading, splitting), **values)
+            names = [f.name for kind in (ReadOptions, SplitOptions)[: 1 + split] for f in fields(kind)]
+            found = {name: values.pop("split_method" if name == "method" else name) for name in names}
+            given = {name: value for name, value in found.items() if value is not None}
+            return command(*arguments, data_flags=DataFlags(given), **values)
 
         decorated: Command = gathered
         for flag in reversed(_READING + _SPLITTING if split else _READING):

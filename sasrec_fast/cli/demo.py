@@ -7,7 +7,6 @@ import click
 from .options import machine_options
 from .results import print_list, print_metrics
 from .terminal import json_option, note, print_json
-from .train import popularity_test
 
 _HISTORIES = (["laptop", "mouse", "printer"], ["tent", "sleeping-bag", "espresso-machine", "coffee-grinder"])
 _SETTINGS: dict[str, Any] = {
@@ -42,17 +41,17 @@ def command(out: str | None, as_json: bool, backend: str | None, device: str | N
     )
     with ProgressDisplay(brief=True) as display:
         model.fit(split, out=out, callbacks=[display])
-    report, popularity = model.report, popularity_test(split, model.settings)
+    report = model.report
     lists = [model.recommend(history, k=5) for history in _HISTORIES]
     if as_json:
         examples = [{"history": h} | found.to_dict() for h, found in zip(_HISTORIES, lists, strict=True)]
-        print_json(report | {"generated": True, "popularity": popularity, "recommendations": examples})
+        print_json(report | {"generated": True, "recommendations": examples})
         return
     click.echo(
         f"\nTrained {report['epochs']} epochs in {report['train_seconds']:.1f} s on the {report['backend']} "
         "back end. Predicting each user's last purchase in the generated log:\n"
     )
-    print_metrics({"SASRec": report["test"], "popularity": popularity or {}})
+    print_metrics({"SASRec": report["test"], "popularity": report["popularity"]})
     for history, found in zip(_HISTORIES, lists, strict=True):
         click.echo(f"\nAfter {', '.join(history)}:")
         print_list(found)

@@ -29,7 +29,7 @@ from .terminal import json_option, print_json
 @click.option("--negatives", type=int, default=100, show_default=True, help="For the sampled protocol.")
 @click.option("--seed", type=int, default=0, show_default=True, help="Of those negatives.")
 @click.option(
-    "--users", type=click.IntRange(1), metavar="N", help="Score a seeded sample.  [default: everyone]"
+    "--users", type=click.IntRange(1), metavar="N", help="Score a seeded sample.  [default: as train did]"
 )
 @seen_option
 @json_option
@@ -46,10 +46,10 @@ def command(
     data_flags: DataFlags,
     **options: Any,
 ) -> None:
-    """Score MODEL on the held-out events of DATA: HR, NDCG and MRR, among all items and among a sample."""
+    """Score MODEL on events of DATA that it has not learnt from, among all items and among a sample."""
     recommender = load_model(model, backend, device)
-    split = data_flags.split(data, catalogue=recommender.items)
-    evaluation = recommender.evaluate(split, protocols=[protocol] if protocol else PROTOCOLS, **options)
+    protocols = [protocol] if protocol else PROTOCOLS
+    evaluation = recommender.evaluate(data, protocols=protocols, **options, **data_flags.given)
     result = evaluation.to_dict(sorted({10, *ks}))
     if as_json:
         print_json(result)

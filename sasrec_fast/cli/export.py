@@ -43,15 +43,14 @@ def command(
     if onnx is not None and Path(onnx).resolve() in [Path(model, name).resolve() for name in OWN_FILES]:
         raise InputError(f"{onnx} is part of the model: choose another name")
     recommender = load_model(model, machine["backend"], machine["device"])
-    log = None if data is None else data_flags.log(data)
     written: dict[str, str] = {}
     if onnx is not None:
         written |= {"onnx": onnx, "ids": str(export_onnx(recommender, onnx, exclude_seen=exclude_seen))}
         note(f"wrote {onnx} and its id list, {written['ids']}")
     if vectors is not None:
-        recommender.export_vectors(vectors, log)
+        recommender.export_vectors(vectors, data, **data_flags.given)
         written["vectors"] = vectors
-        users = "" if log is None else f" and {len(log.users):,} users"
+        users = "" if data is None else " and of the log's users"
         note(f"wrote the vectors of {len(recommender.items):,} items{users} to {vectors}")
     if as_json:
         print_json(written)

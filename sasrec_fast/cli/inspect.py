@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ..data import SplitOptions
+from ..data import SplitOptions, read_log, read_split
 from ..data.summary import summarize
 from .data_options import DataFlags, data_options
 from .terminal import json_option, print_json, print_table, printable
@@ -16,8 +16,9 @@ from .terminal import json_option, print_json, print_table, printable
 @data_options()
 def command(data: str, as_json: bool, data_flags: DataFlags) -> None:
     """Show what the log DATA holds, how it was read, and which rows were dropped."""
-    split = None if data_flags.splitting == SplitOptions() else data_flags.split(data, quiet=True)
-    log = split.log if split else data_flags.log(data, quiet=True)
+    reading, splitting = data_flags.reading, data_flags.splitting
+    split = None if splitting == SplitOptions() else read_split(data, reading, splitting.for_visits())
+    log = split.log if split else read_log(data, reading)
     summary = summarize(log)
     if split:
         summary["split"] = {

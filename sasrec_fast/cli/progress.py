@@ -48,7 +48,7 @@ class ProgressDisplay:
     def start(self, event: Started) -> None:
         self.__exit__(None, None, None)
         if self.last_epoch:
-            note(f"refitting on every event, to epoch {event.last_epoch}")
+            note(f"learning from the held-out events too, to epoch {event.last_epoch}")
         elif not self.brief:
             note("\n".join(describe(event)))
         if event.earlier:
@@ -92,6 +92,8 @@ def describe(event: Started) -> list[str]:
     ]
     if not settings.exclude_seen:
         lines.append("seen items are kept, in evaluation and recommendations; --exclude-seen removes them")
+    if settings.user_events:
+        lines.append(f"only a user's newest {settings.user_events:,} events are trained on")
     if event.short_users:
         lines.append(f"{event.short_users:,} users have under 2 training events, and are skipped")
     if event.users_without_negatives:

@@ -15,7 +15,6 @@ from .results import print_list
 from .terminal import json_option, note, print_json, print_table, printable
 
 if TYPE_CHECKING:
-    from ..data import Log
     from ..recommender import Recommender
 
 
@@ -55,7 +54,7 @@ def command(
         "deny": listed(flags["deny"], flags["deny_file"]),
     }
     if data is not None:
-        _for_everyone(recommender, data_flags.log(data), out, as_json, choice)
+        _for_everyone(recommender, data, out, as_json, choice | data_flags.given)
         return
     found = recommender.recommend(history, **choice)
     attended = (
@@ -107,9 +106,9 @@ def _attended(recommender: "Recommender", history: list[str]) -> list[dict[str, 
 
 
 def _for_everyone(
-    recommender: "Recommender", log: "Log", out: str | None, as_json: bool, choice: dict[str, Any]
+    recommender: "Recommender", data: str, out: str | None, as_json: bool, choice: dict[str, Any]
 ) -> None:
-    lists = recommender.recommend_all(log, **choice)
+    lists = recommender.recommend_all(data, **choice)
     if out is not None:
         lists.write(out)
         note(f"wrote lists for {len(lists):,} users to {out}")

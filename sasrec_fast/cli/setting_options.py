@@ -32,7 +32,7 @@ _HELP = {
     "select": "The protocol whose validation NDCG@10 chooses the epoch.",
     "validation_users": "Validate on a seeded sample of this size; 0 is everyone.",
     "test_users": "Score test on a seeded sample of this size; 0 is everyone.",
-    "refit": "Once the epoch is chosen, train again that long on every event.",
+    "refit": "After scoring, learn from the held-out events too.  [default: on for the auto preset]",
     "dim": "The width of item vectors and states.",
     "heads": "Attention heads; they must divide --dim.",
     "blocks": "Attention blocks.",

@@ -1,8 +1,10 @@
 """What commands print. Results go to stdout, all else to stderr, and users' text never acts as a control."""
 
 import json
+import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -19,6 +21,23 @@ def printable(text: str) -> str:
 
 def note(message: str) -> None:
     click.echo("\n".join(map(printable, message.split("\n"))), err=True)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(printable(record.getMessage()))
+
+
+@contextmanager
+def logged_as_notes() -> Iterator[None]:
+    """Shows what the package says of its work, such as how a log was read."""
+    logger, handler = logging.getLogger("sasrec_fast"), _Notes()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
 
 
 def print_json(result: dict[str, Any]) -> None:

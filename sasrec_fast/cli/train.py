@@ -1,20 +1,16 @@
 """sasrec-fast train"""
 
+import logging
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from ..data.read import check_outside
 from .data_options import DataFlags, data_options
 from .options import items_option
 from .results import print_metrics
 from .setting_options import overrides_from, setting_options
 from .terminal import json_option, note, print_json
-
-if TYPE_CHECKING:
-    from ..data import Split
-    from ..settings import Settings
 
 
 @click.command()
@@ -40,54 +36,35 @@ def command(
 ) -> None:
     """Train a model on DATA, choose its epoch on validation events, and score it once on test events."""
     from ..recommender import Recommender
-    from ..recommender.storage import check_destination
     from ..training.distributed import processes
     from .progress import ProgressDisplay
 
     preset, overrides = overrides_from(flags)
     model = Recommender(preset, **overrides)
-    check_destination(out)
-    check_outside(data, out)
-    start_from = None if old is None else Recommender.load(old)
     with processes(overrides.get("device", "cpu")) as team, ProgressDisplay() as display:
         quiet = team is not None and team.rank > 0
         if quiet:
             warnings.simplefilter("ignore")
-        split = data_flags.split(
-            data, catalogue=start_from.items if start_from else None, grow=True, quiet=quiet
-        )
-        log = split.log
-        if not quiet:
-            note(f"{log.histories.events:,} events, {len(log.users):,} users, {len(log.items):,} items")
-            if start_from:
-                note(f"continuing {old}, with {len(log.items) - len(start_from.items):,} new items")
-            if team:
-                note(f"{team.size} processes share each batch")
+            logging.disable()
+        elif team:
+            note(f"{team.size} processes share each batch")
         callbacks = [] if quiet else [display]
         model.fit(
-            split, out=out, resume=resume, start_from=start_from, items=titles, callbacks=callbacks, team=team
+            data,
+            out=out,
+            resume=resume,
+            start_from=old,
+            items=titles,
+            callbacks=callbacks,
+            team=team,
+            **data_flags.given,
         )
     if quiet:
         return
-    report = model.report | {"popularity": popularity_test(split, model.settings)}
     if as_json:
-        print_json(report)
+        print_json(model.report)
     else:
-        _print_report(report, out)
-
-
-def popularity_test(split: "Split", settings: "Settings") -> dict[str, Any] | None:
-    """The figure that a model has to beat, on the same cases and negatives."""
-    from ..evaluation import evaluate
-    from ..settings import Settings
-    from ..training.models import make_learner
-
-    if not (settings.eval_every and len(split.test)) or settings.model == "popularity":
-        return None
-    kept = {name: getattr(settings, name) for name in ("exclude_seen", "backend", "device")}
-    learner = make_learner(Settings(model="popularity", **kept), len(split.log.items), len(split.log.users))
-    learner.begin(split.train)
-    return evaluate(learner, split.test.sample(settings.test_users or len(split.test))).to_dict()
+        _print_report(model.report, out)
 
 
 def _print_report(report: dict[str, Any], out: str) -> None:
@@ -99,10 +76,10 @@ def _print_report(report: dict[str, Any], out: str) -> None:
     named = {
         "validation": report["validation"],
         "test": report["test"],
-        "popularity, test": report["popularity"],
+        "popularity, test": report.get("popularity"),
     }
     if scored := {name: result for name, result in named.items() if result}:
         print_metrics(scored)
         if "refit" in report:
-            click.echo("These figures are from before the refit, which trained on their targets too.")
+            click.echo("After these figures were taken, the model went on to learn from the held-out events.")
     note(f"saved {out}")

@@ -70,7 +70,7 @@ def export_onnx(
 
 
 def _scorer(model: Recommender, exclude_seen: bool) -> _Scorer:
-    source = model.network
+    source = model.learner.network
     if not isinstance(source, SASRecParameters):
         raise InputError(f"only a SASRec exports to ONNX, not a {model.settings.model}: use --vectors")
     state = {name: tensor.detach().cpu().float() for name, tensor in source.state_dict().items()}

@@ -1,21 +1,19 @@
-"""Splits that the user chooses: one cut in time for everyone, or their own files."""
+"""Splits at the same two times for every user."""
 
-from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
 
 from ..errors import InputError
 from . import dates
-from .histories import Histories, gather_runs, offsets_of
 from .log import Log
 from .options import SplitOptions
 from .splits import Split, split_at
 
-OWN_FILES = "from your own files"  # the description of such a split
 
-
-def split_by_time(log: Log, options: SplitOptions, date_order: str = "auto") -> Split:
+def split_by_time(
+    log: Log, options: SplitOptions, date_order: str = "auto", learnt: np.ndarray | int = 0
+) -> Split:
     """Training is everything before `validation_from`; an event exactly at a cut belongs after it."""
     times = log.times
     if times is None:
@@ -26,12 +24,12 @@ def split_by_time(log: Log, options: SplitOptions, date_order: str = "auto") -> 
     late = _cut(log, options.test_from, "--test-from", date_order)
     if late is None:
         late = (
-            _at_share(times, 0.9)
+            at_share(times, 0.9)
             if early is None
-            else max(early, _at_share(times, (1 + (times < early).mean()) / 2))
+            else max(early, at_share(times, (1 + (times < early).mean()) / 2))
         )
     if early is None:
-        early = min(late, _at_share(times, (times < late).mean() * 8 / 9))
+        early = min(late, at_share(times, (times < late).mean() * 8 / 9))
     if early > late:
         raise InputError(
             f"validation starts at {show_time(log, early)}, after the test at {show_time(log, late)}"
@@ -42,8 +40,8 @@ def split_by_time(log: Log, options: SplitOptions, date_order: str = "auto") -> 
         f"by time: {sizes[0]:,} training events, {sizes[1]:,} for validation from {show_time(log, early)}, "
         f"{sizes[2]:,} for the test from {show_time(log, late)}"
     )
-    split = split_at(log, counts[0], counts[1], options.targets, description)
-    if not sizes[0] or not len(split.test):
+    split = split_at(log, counts, options.targets or "last", description, learnt)
+    if not sizes[0] or not (len(split.test) or np.any(learnt)):
         problem = (
             "nobody in the test period has an earlier event" if sizes[0] and sizes[2] else "a period is empty"
         )
@@ -52,7 +50,7 @@ def split_by_time(log: Log, options: SplitOptions, date_order: str = "auto") -> 
     return split
 
 
-def _at_share(times: np.ndarray, share: float) -> int:
+def at_share(times: np.ndarray, share: float) -> int:
     place = min(round(share * len(times)), len(times) - 1)
     return int(np.partition(times, place)[place])
 
@@ -66,7 +64,7 @@ def _cut(log: Log, given: object, flag: str, date_order: str) -> int | None:
     if number is not None:
         share = (number[0] + number[1] / dates.NANOS) / (100 if text.endswith("%") else 1)
         if 0 < share < 1:
-            return _at_share(log.times, share)
+            return at_share(log.times, share)
         if text.endswith("%"):
             raise InputError(f"{flag} {text}: a share lies between 0% and 100%")
         return -(-(number[0] * dates.NANOS + number[1]) * log.report.time_scale // dates.NANOS)
@@ -88,55 +86,3 @@ def show_time(log: Log, time: int) -> str:
         if -6e10 < seconds < 2e11:
             return f"{datetime(1970, 1, 1, tzinfo=UTC) + timedelta(seconds=seconds):%Y-%m-%d %H:%M:%S}"
     return str(time if log.report.time_scale == 1 else time / log.report.time_scale)
-
-
-def joined(train: Log, validation: Log | None, test: Log | None) -> tuple[Log, np.ndarray, np.ndarray]:
-    """One log of each user's events, file after file, and where the second and third files start."""
-    logs = {stage: log for stage, log in enumerate((train, validation, test)) if log is not None}
-    users, items = train.users, train.items
-    for log in list(logs.values())[1:]:
-        users, items = users.grown(log.users), items.grown(log.items)
-    starts, lengths = np.zeros((2, len(users), 3), np.int64)
-    values, before = [], 0
-    for stage, log in logs.items():
-        rows = users.rows(log.users)
-        starts[rows, stage], lengths[rows, stage] = before + log.histories.offsets[:-1], log.histories.lengths
-        values.append(log.in_catalogue(items).histories.items)
-        before += log.histories.events
-    events = np.concatenate(values)
-    notes = list(train.report.notes)
-    for stage, log in list(logs.items())[1:]:
-        _refuse_copies(events, starts[:, [0, stage]], lengths[:, [0, stage]], log)
-        notes += log.report.lines() + _overlap(train, log)
-    histories = Histories(
-        gather_runs(events, starts.ravel(), lengths.ravel())[0], offsets_of(lengths.sum(axis=1))
-    )
-    whole = Log(histories, users, items, report=replace(train.report, notes=tuple(notes), time_unit=None))
-    return whole, lengths[:, 0], lengths[:, :2].sum(axis=1)
-
-
-def _refuse_copies(events: np.ndarray, starts: np.ndarray, lengths: np.ndarray, held: Log) -> None:
-    """Some tools write whole histories into the held-out files, whose events would then count twice."""
-    both = (lengths[:, 0] >= 2) & (lengths[:, 1] > 0)
-    if both.any() and (lengths[both, 1] >= lengths[both, 0]).all():
-        trained, again = (gather_runs(events, starts[both, side], lengths[both, 0])[0] for side in (0, 1))
-        if np.array_equal(trained, again):
-            raise InputError(
-                f"every history in {held.report.source} starts with the user's training events again. "
-                "It must hold only the events that come after them"
-            )
-
-
-def _overlap(train: Log, held: Log) -> list[str]:
-    same_clock = (
-        train.report.time_unit == held.report.time_unit and train.report.time_scale == held.report.time_scale
-    )
-    if train.times is None or held.times is None or not same_clock:
-        return []
-    rows = train.users.rows(held.users)
-    ends = train.times[train.histories.offsets[rows[rows >= 0] + 1] - 1]
-    early = int((held.times[held.histories.offsets[:-1][rows >= 0]] < ends).sum())
-    note = (
-        f"{early:,} users have an event in {held.report.source} that is older than their last training event"
-    )
-    return [note] if early else []

@@ -1,7 +1,7 @@
 """Every user's items, oldest first, end to end in one array."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise
 from typing import Any
 
@@ -54,6 +54,8 @@ class Histories:
 
     items: np.ndarray  # [events] int32
     offsets: np.ndarray  # [users + 1] int64
+    # More about each event, by name. Whatever picks events picks these too. [events] each
+    columns: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         items, offsets = np.asarray(self.items), np.ascontiguousarray(self.offsets, np.int64)
@@ -65,6 +67,9 @@ class Histories:
             raise InputError(f"offsets must run from 0 to the number of events, {len(items)}")
         if (offsets[1:] < offsets[:-1]).any():
             raise InputError("offsets must never fall")
+        for name, column in self.columns.items():
+            if len(column) != len(items):
+                raise InputError(f"there are {len(items):,} events, but {len(column):,} values of {name}")
         object.__setattr__(self, "items", np.ascontiguousarray(items, np.int32))
         object.__setattr__(self, "offsets", offsets)
 
@@ -91,6 +96,14 @@ class Histories:
             and np.array_equal(self.items, other.items)
         )
 
+    def with_columns(self, **columns: np.ndarray) -> "Histories":
+        return replace(self, columns={**self.columns, **columns})
+
+    def rearranged(self, pick: Any, offsets: np.ndarray) -> "Histories":
+        """The events that indices, a mask or a slice pick, as histories with these offsets."""
+        columns = {name: column[pick] for name, column in self.columns.items()}
+        return Histories(self.items[pick], offsets, columns)
+
     def tolist(self) -> list[list[int]]:
         return [history.tolist() for history in self]
 
@@ -106,18 +119,28 @@ class Histories:
         """The user of each event. [events] int32"""
         return np.repeat(np.arange(len(self), dtype=np.int32), self.lengths)
 
+    def pairs(self) -> np.ndarray:
+        """Each event's user and item as one number. [events] int64"""
+        return self.owners().astype(np.int64) << 32 | self.items
+
+    def among(self, others: "Histories") -> np.ndarray:
+        """Whether each event's item is in the same user's history in `others`."""
+        known, wanted = np.r_[np.sort(others.pairs()), np.iinfo(np.int64).max], self.pairs()
+        return known[np.searchsorted(known, wanted)] == wanted
+
     def select(self, users: Any) -> "Histories":
         """The users picked by indices, a mask or a slice. A plain slice copies no items."""
         if isinstance(users, slice) and users.step in (None, 1):
             first, last, _ = users.indices(len(self))
             offsets = self.offsets[first : max(first, last) + 1]
-            return Histories(self.items[offsets[0] : offsets[-1]], offsets - offsets[0])
+            return self.rearranged(slice(offsets[0], offsets[-1]), offsets - offsets[0])
         starts = self.offsets[:-1][users]
         return self.spans(starts, self.offsets[1:][users] - starts)
 
     def spans(self, starts: np.ndarray, lengths: np.ndarray) -> "Histories":
         """One history for each `items[start : start + length]`."""
-        return Histories(*gather_runs(self.items, starts, lengths))
+        columns = {name: gather_runs(column, starts, lengths)[0] for name, column in self.columns.items()}
+        return Histories(*gather_runs(self.items, starts, lengths), columns)
 
     def head(self, counts: int | np.ndarray) -> "Histories":
         """Each user's oldest `counts` events."""
@@ -127,6 +150,10 @@ class Histories:
         """Each user's newest `counts` events."""
         lengths = np.minimum(self.lengths, counts)
         return self.spans(self.offsets[1:] - lengths, lengths)
+
+    def after(self, counts: np.ndarray) -> "Histories":
+        """Without each user's oldest `counts` events."""
+        return self.tail(np.maximum(self.lengths - counts, 0))
 
     def count_where(self, chosen: np.ndarray) -> np.ndarray:
         """How many of each user's events a mask over the events picks."""
@@ -138,7 +165,7 @@ class Histories:
 
     def where(self, keep: np.ndarray) -> "Histories":
         """The events that a mask picks. Users keep their places, even if left empty."""
-        return Histories(self.items[keep], offsets_of(self.count_where(keep)))
+        return self.rearranged(keep, offsets_of(self.count_where(keep)))
 
     def known(self) -> "Histories":
         """Without the 0s that stand for items outside the catalogue."""
@@ -148,8 +175,7 @@ class Histories:
         """Each user's items, sorted and once each: what negatives avoid and what "seen" means."""
         items, lengths = [self.items[:0]], np.zeros(len(self), np.int64)
         for first, last in blocks_of(self.offsets):
-            block = self.select(slice(first, last))
-            pairs = block.owners().astype(np.int64) << 32 | block.items
+            pairs = self.select(slice(first, last)).pairs()
             pairs.sort()
             pairs = pairs[starts_of_runs(pairs)]
             items.append(pairs.astype(np.int32))
@@ -165,10 +191,13 @@ class Histories:
             counts += np.bincount(self.items[start : start + size], minlength=catalogue + 1)
         return counts
 
+    def repeats(self) -> np.ndarray:
+        """How many of each user's events have an item that the user had before."""
+        firsts = (self.select(slice(*block)).distinct().lengths for block in blocks_of(self.offsets))
+        return self.lengths - np.concatenate([np.zeros(0, np.int64), *firsts])
+
     def repeat_share(self) -> float:
-        """The share of events whose item the same user has had before."""
-        firsts = sum(self.select(slice(*block)).distinct().events for block in blocks_of(self.offsets))
-        return 1 - firsts / self.events if self.events else 0.0
+        return int(self.repeats().sum()) / max(1, self.events)
 
     def check(self, catalogue: int, lowest: int = 1) -> None:
         """Refuses a row that a table of `catalogue` items lacks."""

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from .dates import TICKS
 from .histories import BLOCK_EVENTS, Histories, offsets_of
 from .ids import Ids
 from .storage import IN_MEMORY, Storage
@@ -90,6 +91,21 @@ class Log:
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()[:32]
 
+    @cached_property
+    def has_clock(self) -> bool:
+        """Whether times compare between users. Places in a history, which start again for each, do not."""
+        if self.times is None or self.report.time_unit is not None:
+            return self.times is not None
+        firsts = self.times[self.histories.offsets[:-1][self.histories.lengths > 0]]
+        return len(firsts) < 2 or bool((firsts != firsts.min()).mean() > 0.1)
+
+    def moments(self, events: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """The events' times as float64: seconds for dates, whatever their unit, or the log's numbers."""
+        assert self.times is not None
+        ticks = TICKS[self.report.time_unit] if self.report.time_unit else self.report.time_scale
+        whole, rest = np.divmod(self.times[events], ticks)
+        return whole + rest / ticks
+
     def in_catalogue(self, items: Ids) -> "Log":
         """The same events in the rows of another catalogue, such as a stored model's.
 
@@ -102,7 +118,7 @@ class Log:
         moved = _renumber(self.histories.items, rows, out=np.empty(self.histories.events, np.int32))
         return replace(
             self,
-            histories=Histories(moved, self.histories.offsets),
+            histories=replace(self.histories, items=moved),
             items=items,
             stored_train=None,
             unknown_events=len(moved) - int(np.count_nonzero(moved)),

@@ -1,6 +1,6 @@
 """How to read, filter and split a log."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isfinite
 from typing import Any
 
@@ -9,8 +9,8 @@ from ..errors import InputError, check_choice
 FORMATS = ("auto", "csv", "tsv", "spaces", "dat", "inter", "jsonl", "parquet", "sequences")
 DATE_ORDERS = ("auto", "dmy", "mdy", "ymd")
 MIN_COUNT_MODES = ("one-pass", "fixed-point")
-SPLITS = ("leave-one-out", "time", "files", "none")
-TARGETS = ("last", "first", "every")
+SPLITS = ("auto", "leave-one-out", "time", "files", "none")
+TARGETS = ("visit", "last", "first", "every")
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class SplitOptions:
-    """`method` follows from the other fields where it is left out, and is otherwise leave-one-out."""
+    """`method` follows from the other fields where it can. What is left out is leave-one-out and `last`."""
 
     method: str | None = None
     # A share of the events in time order, such as 0.8 or "80%", or a time spelt as in the log.
@@ -60,14 +60,14 @@ class SplitOptions:
     test_from: str | float | None = None
     validation_data: Any = None  # a path or a table
     test_data: Any = None
-    targets: str = "last"  # which of a user's held-out events are scored, where there are several
+    targets: str | None = None  # which of a user's held-out events are scored, where there are several
 
     def __post_init__(self) -> None:
         cuts = self.validation_from is not None or self.test_from is not None
         files = self.validation_data is not None or self.test_data is not None
-        method = self.method or ("files" if files else "time" if cuts else "leave-one-out")
-        check_choice("split", method, SPLITS)
-        check_choice("targets", self.targets, TARGETS)
+        method = self.method or ("files" if files else "time" if cuts else None)
+        check_choice("split", method or "auto", SPLITS)
+        check_choice("targets", self.targets or "last", TARGETS)
         if cuts and method != "time":
             raise InputError(f"--validation-from and --test-from belong to --split time, not {method}")
         if files != (method == "files"):
@@ -75,3 +75,7 @@ class SplitOptions:
                 "--split files goes with --validation-data or --test-data, and no other split does"
             )
         object.__setattr__(self, "method", method)
+
+    def for_visits(self) -> "SplitOptions":
+        """With the `auto` preset's choices for what is left out."""
+        return replace(self, method=self.method or "auto", targets=self.targets or "visit")

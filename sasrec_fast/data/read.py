@@ -5,19 +5,25 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..errors import InputError
 from . import downloads
-from .cuts import OWN_FILES, joined, split_by_time
+from .cuts import split_by_time
 from .filters import filtered
+from .footprint import Footprint
+from .future import split_for_future
 from .ids import Ids
 from .log import Log
 from .options import ReadOptions, SplitOptions
+from .own_split import OWN_FILES, joined
 from .prepared import check_destination, is_prepared, load_prepared, save_prepared
 from .splits import Split, everything, leave_one_out, split_at
 from .storage import IN_MEMORY, Storage
+from .visits import in_visits
 
 _PAPER_LEAST_EVENTS = 5
-_LATER_FILTERS = ("drop_repeats", "min_user_events", "min_item_events", "min_count_mode")
+LATER_FILTERS = ("drop_repeats", "min_user_events", "min_item_events", "min_count_mode")
 
 
 def read_log(source: Any, options: ReadOptions | None = None) -> Log:
@@ -53,25 +59,44 @@ def read_split(
     *,
     catalogue: Ids | None = None,
     grow: bool = False,
+    learnt: Footprint | None = None,
 ) -> Split:
-    """Reads and splits. With `catalogue`, items keep its rows; others are added to it (`grow`) or unknown."""
+    """Reads and splits. With `catalogue`, items keep its rows; others are added to it (`grow`) or unknown.
+
+    No event in `learnt` becomes a target.
+    """
     options, split = options or ReadOptions(), split or SplitOptions()
-    if split.method == "files" and max(options.min_user_events or 1, options.min_item_events or 1) > 1:
-        raise InputError("your own split is used unchanged, so minimum counts cannot be applied to it")
-    log, cuts = read_log(source, options), None
-    if split.method == "files":
-        held = (
-            None if data is None else read_log(data, options)
-            for data in (split.validation_data, split.test_data)
-        )
-        log, *cuts = joined(log, *held)
+    log, cuts = read_parts(source, options, split)
     if catalogue is not None:
         log = log.in_catalogue(catalogue.grown(log.items) if grow else catalogue)
+    return split_log(log, cuts, split, options.date_order, 0 if learnt is None else learnt.covered(log))
+
+
+def read_parts(source: Any, options: ReadOptions, split: SplitOptions) -> tuple[Log, list[np.ndarray]]:
+    """The log as `split` takes it, and where in each history the user's own held-out files start."""
+    if split.method == "files" and max(options.min_user_events or 1, options.min_item_events or 1) > 1:
+        raise InputError("your own split is used unchanged, so minimum counts cannot be applied to it")
+    log = read_log(source, options)
+    by_visits = split.method != "leave-one-out" and (split.method == "auto" or split.targets == "visit")
+    arranged = in_visits if by_visits else lambda log: log
+    if split.method == "files":
+        files = (split.validation_data, split.test_data)
+        held = [None if data is None else arranged(read_log(data, options)) for data in files]
+        log, *cuts = joined(arranged(log), *held)
+        return (in_visits(log, reorder=False) if by_visits else log), cuts
+    return arranged(log), []
+
+
+def split_log(
+    log: Log, cuts: list[np.ndarray], split: SplitOptions, date_order: str, learnt: np.ndarray | int
+) -> Split:
     if cuts:
-        return split_at(log, cuts[0], cuts[1], split.targets, OWN_FILES)
+        return split_at(log, cuts, split.targets or "last", OWN_FILES, learnt)
     if split.method == "time":
-        return split_by_time(log, split, options.date_order)
-    return everything(log) if split.method == "none" else leave_one_out(log)
+        return split_by_time(log, split, date_order, learnt)
+    if split.method == "auto":
+        return split_for_future(log, split.targets or "visit", learnt)
+    return everything(log) if split.method == "none" else leave_one_out(log, learnt)
 
 
 def local_path(source: str | os.PathLike[str]) -> Path:
@@ -95,7 +120,7 @@ def _read(source: Any, options: ReadOptions, storage: Storage) -> Log:
         source = load_prepared(source) if is_prepared(source) else source
     if isinstance(source, Log):
         for field in fields(options):
-            if field.name not in _LATER_FILTERS and getattr(options, field.name) != field.default:
+            if field.name not in LATER_FILTERS and getattr(options, field.name) != field.default:
                 flag = "--" + field.name.replace("_", "-")
                 raise InputError(f"{source.report.source} has been read already, so {flag} comes too late")
         return filtered(source, options, storage)

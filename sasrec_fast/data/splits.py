@@ -1,23 +1,29 @@
 """What a model trains on, and what it is scored on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from .histories import Histories, blocks_of, offsets_of
+from .histories import Histories, blocks_of, gather_runs, offsets_of
 from .log import Log
+from .visits import one_for_each, visits_between
 
 
 @dataclass(frozen=True, eq=False)
 class HeldOut:
-    """N cases, each a target and the same user's events before it. Only reading `inputs` copies them."""
+    """N cases, each some targets and the same user's events before them. Only `inputs` copies those."""
 
     source: Histories
     users: np.ndarray  # [N] int64: indices of `source`, of Split.train and of Log.users
-    places: np.ndarray  # [N] int64: the target's place in its user's history
+    places: np.ndarray  # [N] int64: the first target's place in its user's history
+    sizes: np.ndarray | None = None  # [N] int64: how many events are targets, where a case is a whole visit
+
+    @classmethod
+    def empty(cls, source: Histories) -> "HeldOut":
+        return cls(source, np.zeros(0, np.int64), np.zeros(0, np.int64))
 
     def __len__(self) -> int:
         return len(self.users)
@@ -29,12 +35,23 @@ class HeldOut:
 
     @cached_property
     def targets(self) -> np.ndarray:
-        """[N] int32; 0 for an item that the catalogue lacks."""
+        """Each case's first. [N] int32; 0 for an item that the catalogue lacks."""
         return self.source.items[self.source.offsets[self.users] + self.places]
+
+    @cached_property
+    def answers(self) -> Histories:
+        """Each case's right items, once each, and a 0 for each event whose item the catalogue lacks."""
+        sizes = np.ones(len(self), np.int64) if self.sizes is None else self.sizes
+        items, offsets = gather_runs(self.source.items, self.source.offsets[self.users] + self.places, sizes)
+        events = Histories(items, offsets)
+        keep = items == 0
+        keep[np.unique(events.pairs(), return_index=True)[1]] = True
+        return events.where(keep)
 
     def select(self, cases: Any) -> "HeldOut":
         """The cases picked by indices, a mask or a slice."""
-        return replace(self, users=self.users[cases], places=self.places[cases])
+        sizes = None if self.sizes is None else self.sizes[cases]
+        return replace(self, users=self.users[cases], places=self.places[cases], sizes=sizes)
 
     def sample(self, count: int, seed: int = 0) -> "HeldOut":
         """At most `count` cases, in their old order."""
@@ -64,7 +81,7 @@ class Split:
 
 def everything(log: Log) -> Split:
     """Holds nothing out."""
-    nothing = HeldOut(log.histories, np.zeros(0, np.int64), np.zeros(0, np.int64))
+    nothing = HeldOut.empty(log.histories)
     return Split(log, log.histories.known(), nothing, nothing, "nothing held out")
 
 
@@ -73,34 +90,43 @@ def training_lengths(histories: Histories) -> np.ndarray:
     return histories.lengths - 2 * (histories.lengths >= 3)
 
 
-def leave_one_out(log: Log) -> Split:
-    """Each user's last event is the test target, the one before it validation. Shorter users only train."""
+def leave_one_out(log: Log, learnt: np.ndarray | int = 0) -> Split:
+    """Each user's last event is the test target, the one before it validation. Shorter users only train.
+
+    Here and in every split, `learnt` is how many of each user's events a model has been trained on already.
+    Those are never targets.
+    """
     trained = training_lengths(log.histories)
     test_from = np.minimum(trained + 1, log.histories.lengths)
-    return split_at(log, trained, test_from, "last", "leave one out", log.stored_train)
+    return split_at(log, (trained, test_from), "last", "leave one out", learnt, log.stored_train)
 
 
 def split_at(
     log: Log,
-    validation_from: np.ndarray,
-    test_from: np.ndarray,
+    cuts: Sequence[np.ndarray],
     targets: str,
     description: str,
+    learnt: np.ndarray | int = 0,
     train: Histories | None = None,
 ) -> Split:
-    """Cuts each history at the given places. `train` is the part before the first cut, if it is at hand."""
-    histories = log.histories
+    """Cuts each history in two places. `train` is the part before the first, if it is at hand."""
+    validation_from, test_from = cuts
     return Split(
         log,
-        histories.head(validation_from).known() if train is None else train,
-        _held_out(histories, validation_from, test_from, targets),
-        _held_out(histories, test_from, histories.lengths, targets),
+        log.histories.head(validation_from).known() if train is None else train,
+        held_out(log, np.maximum(validation_from, learnt), test_from, targets),
+        held_out(log, np.maximum(test_from, learnt), log.histories.lengths, targets),
         description,
     )
 
 
-def _held_out(histories: Histories, starts: np.ndarray, ends: np.ndarray, targets: str) -> HeldOut:
+def held_out(log: Log, starts: np.ndarray, ends: np.ndarray, targets: str) -> HeldOut:
+    """The cases among each user's events from place `starts` up to `ends`."""
+    histories = log.histories
     starts = np.maximum(starts, 1)  # a user's very first event has nothing to be predicted from
+    if targets == "visit":
+        visits = HeldOut(histories, *visits_between(histories, starts, ends))
+        return visits.select(one_for_each(visits.users))
     users = np.flatnonzero(ends > starts)
     starts, ends = starts[users], ends[users]
     if targets != "every":

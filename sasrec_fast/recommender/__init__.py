@@ -1,7 +1,8 @@
 """A model in the user's own ids: fitting it, storing it and recommending with it."""
 
-from .interface import Recommender, UnknownItemsWarning
+from .interface import Recommender
 from .recommendations import Attention, Recommendation, Recommendations, UserLists
+from .source import UnknownItemsWarning
 
 __all__ = [
     "Attention",

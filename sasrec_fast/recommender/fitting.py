@@ -1,40 +1,50 @@
-"""From a split to a stored model: settling the settings, resuming, continuing an old model, refitting."""
+"""From data to a stored model: splitting, settling the settings, training, measuring and refitting."""
 
-import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..data import Split
+from ..data import Histories, Split
+from ..data.footprint import Footprint
+from ..data.outliers import popularity
+from ..data.read import split_log
 from ..errors import InputError
-from ..learner import Learner, Processes
-from ..settings import MACHINE_SETTINGS, NETWORK_SETTINGS, Settings
+from ..evaluation import evaluate
+from ..learner import Processes
+from ..settings import Settings
 from ..training import loop, presets
 from ..training.capacity import check_disk, check_memory
-from ..training.checkpoint import Checkpoint, fingerprint
+from ..training.checkpoint import fingerprint
 from ..training.distributed import processes_sharing
 from ..training.events import Callback
-from ..training.models import make_learner, settings_from
-from ..training.outcome import DivergedError, Outcome
-from .leaks import warn_of_leak
-from .storage import Model, is_model, load_model, save_model
+from ..training.models import make_learner
+from ..training.outcome import DivergedError
+from .continuing import (
+    continued_settings,
+    inherit_weights,
+    inherited_values,
+    recent_events,
+    refit_settings,
+    resumed_settings,
+)
+from .model import Measured, Model, State
+from .source import Source, check_numbering, logger, without_learnt
+from .storage import is_model, load_model, save_model
+from .titles import check_titles
+from .unlearnt import learnt_events
 from .workspace import Workspace
-
-# A trained model is near a good optimum, which the rate that trained it from nothing would leave.
-_CONTINUED_LR_FACTOR = 0.25
-_FIXED_BY_WEIGHTS = ("model", *(name for name in NETWORK_SETTINGS if not name.startswith("dropout")))
-_FREE_ON_RESUME = ("epochs", "patience", *MACHINE_SETTINGS)
 
 
 @dataclass(eq=False, kw_only=True)
 class Fitting:
     """One call of `Recommender.fit`. `model` is its result, or a diverged run's last good weights."""
 
-    split: Split
+    source: Source
     preset: str | None
     overrides: dict[str, Any]
     old: Model | None = None
@@ -47,96 +57,160 @@ class Fitting:
 
     def run(self) -> None:
         self.writes = self.team is None or self.team.rank == 0
-        self.workspace = Workspace(self.out, self.resume, self.writes) if self.out else None
-        stored = self.workspace and self.workspace.stored_settings()
-        if self.resume and not stored and (finished := self._finished_run()):
-            before = finished.learner.settings
-            self.settings = self._resumed_settings(before.to_dict())
-            if (self.settings.epochs, self.settings.patience) == (before.epochs, before.patience):
-                warnings.warn(f"{self.out} is finished: there is nothing to resume", stacklevel=3)
-                self.model = finished
+        self.workspace = Workspace(self.out, self.writes) if self.out else None
+        with self.workspace.locked() if self.workspace else nullcontext():
+            if not self._prepare():
                 return
+            try:
+                self._train()
+                self._save(self.out)
+            except (KeyboardInterrupt, OSError) as stop:
+                if self.workspace and self.workspace.can_resume():
+                    stop.add_note("Repeat the command with --resume to continue.")
+                raise
+            except DivergedError as error:
+                self._keep_last_good(error)
+                raise
+
+    def _prepare(self) -> bool:
+        """Reads the data and settles the settings. False if the run has finished already."""
+        workspace = self.workspace
+        stored = workspace.stored_settings() if workspace and self.resume else None
+        finished = self._model_at_out() if self.resume and not stored else None
+        self._read(stored or (finished.learner.settings.to_dict() if finished else None))
+        if stored:
+            self.settings = resumed_settings(stored, self.preset, self.overrides)
+        elif finished and finished.report.get("data", {}).get("fingerprint") == fingerprint(self.split):
+            before = finished.learner.settings
+            self.settings = resumed_settings(before.to_dict(), self.preset, self.overrides)
+            if (self.settings.epochs, self.settings.patience) == (before.epochs, before.patience):
+                warnings.warn(f"{self.out} is finished: there is nothing to resume", stacklevel=4)
+                self.model = finished
+                return False
+        elif self.old is not None:
+            self.settings = continued_settings(self.old, self.split, self.preset, self.overrides)
+        elif finished:
+            raise InputError(
+                f"{self.out} is a finished model of other data. Leave --resume out to replace it"
+            )
         else:
-            self.settings = self._resumed_settings(stored) if stored else self._new_settings()
-        sharing = processes_sharing(self.team, self.settings.device)
-        check_memory(self.settings, len(self.split.log.items), self.split.train, sharing)
+            self.settings = presets.resolve(self.split, self.preset or "auto", **self.overrides)
+        items = len(self.split.log.items)
+        check_memory(
+            self.settings, items, self.split.train, processes_sharing(self.team, self.settings.device)
+        )
+        run = {"data": fingerprint(self.split), "settings": self.settings.to_dict()}
+        run["from"] = self.old.version if self.old else ""
+        if workspace and not stored:
+            workspace.take_up(run)
         if self.team is not None:
             self.team.join(np.zeros(0))  # no rank allocates until all have measured what is free
-        if self.out and self.workspace and self.writes and not stored:
-            check_disk(self.settings, len(self.split.log.items), self.out)
+        self.resuming = bool(stored or (workspace and workspace.holds(run)))
+        if self.out and self.writes and not self.resuming:
+            check_disk(self.settings, items, self.out)
             if self.resume:
                 warnings.warn(
-                    "there is no checkpoint to resume from: starting from the beginning", stacklevel=3
+                    "there is no checkpoint to resume from: starting from the beginning", stacklevel=4
                 )
-            elif self.workspace.can_resume():
-                warnings.warn(
-                    "starting again; --resume would have continued the unfinished run", stacklevel=3
-                )
-        try:
-            self._train(fresh=not stored)
-            self._save(self.out)
-        except (KeyboardInterrupt, OSError) as stop:
-            if self.workspace and self.workspace.can_resume():
-                stop.add_note("Repeat the command with --resume to continue.")
-            raise
-        except DivergedError as error:
-            self._keep_last_good(error)
-            raise
+        return True
 
-    def _train(self, fresh: bool) -> None:
+    def _read(self, stored: dict[str, Any] | None) -> None:
+        old, given = self.old, self.source.data
+        if isinstance(given, Split):
+            log = given.log
+            if old:
+                check_numbering(given, old.items.grown(log.items))
+        else:
+            self.source = self.source.as_read_for(old) if old else self.source
+            values = stored or (old and inherited_values(old, self.preset))
+            values = values or (presets.FOR_USE if self.preset in (None, "auto") else {})
+            options = self.source.split_options((values | self.overrides).get("visits", False))
+            log, cuts = self.source.parts(options)
+            log = log.in_catalogue(old.items.grown(log.items)) if old else log
+        self.learnt = learnt_events(old, log) if old else np.zeros(len(log.users), np.int64)
+        if isinstance(given, Split):
+            self.split = without_learnt(given, self.learnt)
+        else:
+            self.split = split_log(log, cuts, options, self.source.date_order, self.learnt)
+            logger.info(f"split: {self.split.description}")
+            logger.info(
+                f"{log.histories.events:,} events, {len(log.users):,} users, {len(log.items):,} items"
+            )
+        if old:
+            logger.info(f"continuing the old model, with {len(log.items) - len(old.items):,} new items")
+        check_titles(self.titles, log.items)
+
+    def _train(self) -> None:
         workspace, settings, split = self.workspace, self.settings, self.split
-        if workspace and fresh:
-            workspace.clear()
-        selection = workspace and not fresh and workspace.selection()
-        if selection:
-            report, epochs = selection["report"], selection["epochs"]
+        first_weights = self.old.learner.network.state_dict() if self.old else {}
+        measured: State = {}
+        if workspace and self.resuming and (selection := workspace.selection()):
+            report, epochs, measured = selection["report"], selection["epochs"], workspace.measured_weights()
             if report["data"]["fingerprint"] != fingerprint(split):
                 raise InputError("the unfinished run had other data. Leave --resume out to start again")
         elif settings.refit and not (settings.eval_every and len(split.validation) + len(split.test)):
             report, epochs = {}, []
         else:
-            first = self._stage(split, workspace.checkpoint if workspace else None, None)
+            first = self._stage(split, settings, first_weights, refit=False)
+            first.report["popularity"] = self._popularity_test()
             if not settings.refit:
+                first.footprint, first.measured = self._footprint(split), Measured.of(split, {}, None)
                 return
             report, epochs, self.model = first.report, first.epochs, None
+            measured = first.learner.network.state_dict()
             del first
             if workspace:
-                workspace.keep_selection(report, epochs)
-        final = self._stage(
-            split.refit(), workspace.refit_checkpoint if workspace else None, report.get("best_epoch")
-        )
+                workspace.keep_selection(report, epochs, measured)
+        whole = split.refit()
+        if measured and settings.refit_share:
+            short, recent = (
+                refit_settings(settings, report["best_epoch"]),
+                recent_events(split, settings.max_len),
+            )
+            final = self._stage(whole, short, measured, refit=True, train=recent)
+        else:
+            final = self._stage(
+                whole, settings, first_weights, refit=True, last_epoch=report.get("best_epoch")
+            )
         refit = {key: final.report[key] for key in ("epochs", "loss", "train_seconds")}
-        data = final.report["data"] | {"fingerprint": fingerprint(split)}
-        final.report = (report or final.report) | {"refit": refit, "data": data}
+        data = (report or final.report)["data"] | {"fingerprint": fingerprint(split)}
+        final.report = {"popularity": None} | (report or final.report) | {"refit": refit, "data": data}
         final.epochs = epochs + [epoch | {"refit": True} for epoch in final.epochs]
+        final.footprint = self._footprint(whole)
+        if measured:
+            final.measured = Measured.of(
+                split, measured, self._footprint(split) if split.log.has_clock else None
+            )
 
-    def _stage(self, split: Split, checkpoint: Checkpoint | None, last_epoch: int | None) -> Model:
-        learner = make_learner(self.settings, len(split.log.items), len(split.log.users))
-        if self.old is not None:
-            _inherit_weights(learner, self.old.learner)
-        callbacks = [*([self.workspace.log] if self.workspace else []), *self.callbacks]
+    def _stage(
+        self,
+        split: Split,
+        settings: Settings,
+        weights: State,
+        *,
+        refit: bool,
+        last_epoch: int | None = None,
+        train: Histories | None = None,
+    ) -> Model:
+        workspace, log = self.workspace, split.log
+        learner = make_learner(settings, len(log.items), len(log.users))
+        inherit_weights(learner, weights)
         try:
             outcome = loop.train(
                 learner,
-                split,
-                callbacks=callbacks,
+                split if train is None else replace(split, train=train),
+                callbacks=[*([workspace.log] if workspace else []), *self.callbacks],
                 team=self.team,
-                checkpoint=checkpoint,
+                checkpoint=workspace.checkpoint(refit, self.resuming) if workspace else None,
                 last_epoch=last_epoch,
             )
+            diverged = None
         except DivergedError as error:
-            self.model = self._model(learner, split, error.outcome) if error.usable else None
-            raise
-        self.model = self._model(learner, split, outcome)
-        return self.model
-
-    def _model(self, learner: Learner, split: Split, outcome: Outcome) -> Model:
-        log, old = split.log, self.old
-        counts = split.train.item_counts(learner.items)
-        # Right if the log holds the old events too, and near enough if it has only new ones.
-        if old is not None:
-            np.maximum(counts[: len(old.counts)], old.counts, out=counts[: len(old.counts)])
-        titles = (old.titles if old else {}) | self.titles
+            if not error.usable:
+                raise
+            outcome, diverged = error.outcome, error
+        learner.settings = self.settings
+        titles = (self.old.titles if self.old else {}) | self.titles
         known = (log.items.rows(titles) > 0).tolist()
         data = {
             "events": log.histories.events,
@@ -147,15 +221,47 @@ class Fitting:
             "log": log.fingerprint,
             "fingerprint": fingerprint(split),
         }
-        return Model(
+        self.model = Model(
             learner,
             log.items,
-            counts,
+            self._counts(split),
             users=log.users if learner.knows_users else None,
             titles={item: title for (item, title), kept in zip(titles.items(), known, strict=True) if kept},
             report=outcome.to_dict() | {"data": data},
             epochs=[asdict(epoch) for epoch in outcome.epochs],
+            data_options=self.source.to_remember(),
         )
+        if diverged:
+            self.model.footprint = self._footprint(split)
+            raise diverged
+        return self.model
+
+    def _counts(self, split: Split) -> np.ndarray:
+        items = len(split.log.items)
+        if self.old is None:
+            return popularity(split.train, items)
+        before = np.pad(self.old.counts, (0, items - len(self.old.items)))
+        if self.old.footprint is None:  # right if the log holds the old events too, and near enough otherwise
+            return np.maximum(before, popularity(split.train, items))
+        return before + popularity(split.train.after(self.learnt), items)
+
+    def _footprint(self, split: Split) -> Footprint:
+        own = Footprint.of(split.log, np.maximum(split.train.lengths, self.learnt))
+        return own if self.old is None or self.old.footprint is None else self.old.footprint.joined(own)
+
+    def _popularity_test(self) -> dict[str, Any] | None:
+        """The figure that a model has to beat, on the same cases and negatives."""
+        settings, split = self.settings, self.split
+        if not (settings.eval_every and len(split.test)) or settings.model == "popularity":
+            return None
+        kept = {name: getattr(settings, name) for name in ("exclude_seen", "backend", "device")}
+        learner = make_learner(
+            Settings(model="popularity", **kept), len(split.log.items), len(split.log.users)
+        )
+        learner.begin(split.train)
+        return evaluate(
+            learner, split.test.sample(settings.test_users or len(split.test)), team=self.team
+        ).to_dict()
 
     def _save(self, out: Path | None) -> None:
         if out and self.model and self.writes:
@@ -171,63 +277,9 @@ class Fitting:
         if out and self.model:
             error.args = (f"{error}. The last good weights are in {out}",)
 
-    def _new_settings(self) -> Settings:
-        if self.old is None:
-            return presets.resolve(self.split, self.preset or "auto", **self.overrides)
-        old = self.old.learner.settings.to_dict()
-        if self.old.learner.knows_users:
-            raise InputError(f"a {old['model']} model has a row for each user, and cannot be continued")
-        _refuse_changes(old, self.overrides, _FIXED_BY_WEIGHTS, "the model that --from continues")
-        if self.preset or old["preset"] == "imported":
-            values = {name: old[name] for name in _FIXED_BY_WEIGHTS} | self.overrides
-            values = presets.resolve(self.split, self.preset or "auto", **values).to_dict()
-        else:
-            values = {name: value for name, value in old.items() if name not in MACHINE_SETTINGS}
-            values |= presets.sample_sizes(self.split) | self.overrides
-        if not self.overrides.keys() & {"lr", "lr_factor"}:
-            # Adam moves as far in a step on few events as on many, and would forget what they leave out.
-            share = min(1.0, max(1, self.split.train.events) / max(1, int(self.old.counts.sum())))
-            values["lr_factor"] = _CONTINUED_LR_FACTOR * math.sqrt(share)
-        elif "lr_factor" not in self.overrides:
-            values["lr_factor"] = 1.0  # a rate that is asked for is not cut by an earlier continuation
-        if "seed" not in self.overrides:
-            # The old seed would repeat negatives and dropout masks that the model has learnt by heart.
-            values["seed"] = (old["seed"] + 1) % 2**63
-        if values["eval_every"]:
-            warn_of_leak(self.old.report, self.split, "the old model")
-        return settings_from(values)
-
-    def _resumed_settings(self, stored: dict[str, Any]) -> Settings:
-        asked = self.overrides | ({"preset": self.preset} if self.preset else {})
-        fixed = [name for name in stored if name not in _FREE_ON_RESUME]
-        _refuse_changes(stored, asked, fixed, "the run that --resume continues")
-        return settings_from(stored | self.overrides)
-
-    def _finished_run(self) -> Model | None:
-        """The model at `out`, if this run made it. `resume` replaces no other but one that it continues."""
+    def _model_at_out(self) -> Model | None:
         if self.out is None or not is_model(self.out):
             return None
         machine = {name: self.overrides[name] for name in ("backend", "device") if name in self.overrides}
         model = load_model(self.out, **machine)
-        if model.report.get("stopped") == "divergence":
-            return None
-        if model.report.get("data", {}).get("fingerprint") == fingerprint(self.split):
-            return model
-        if self.old is None:
-            raise InputError(
-                f"{self.out} is a finished model of other data. Leave --resume out to replace it"
-            )
-        return None
-
-
-def _refuse_changes(old: dict[str, Any], asked: dict[str, Any], names: Sequence[str], whose: str) -> None:
-    for name in names:
-        if name in asked and asked[name] != old[name]:
-            raise InputError(f"{whose} has {name} {old[name]!r}, which cannot become {asked[name]!r}")
-
-
-def _inherit_weights(learner: Learner, old: Learner) -> None:
-    """Old items keep their rows. New ones keep their fresh, small values."""
-    state = learner.network.state_dict()
-    for name, tensor in old.network.state_dict().items():
-        state[name][tuple(map(slice, tensor.shape))] = tensor
+        return None if model.report.get("stopped") == "divergence" else model

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from ..attention import attention_maps
-from ..data import Histories, Ids, Log, ReadOptions, Split, SplitOptions, read_items, read_log, read_split
+from ..data import Histories, Ids, Log
 from ..data.ids import id_text
 from ..data.read import check_outside
 from ..errors import InputError, check_choice
@@ -25,17 +25,16 @@ from ..training.events import Callback
 from ..training.presets import PRESET_NAMES, check_overrides
 from ..training.sasrec import SASRecLearner
 from .fitting import Fitting
-from .leaks import warn_of_leak
+from .model import Model
 from .recommendations import Attention, Recommendation, Recommendations, UserLists
 from .search import Search
-from .storage import Model, check_destination, load_model, save_model
+from .source import Source, UnknownItemsWarning
+from .storage import check_destination, load_model, save_model
+from .titles import check_titles, read_titles
+from .unlearnt import unlearnt_cases
 from .vectors import export_vectors
 
 Items = Iterable[object]
-
-
-class UnknownItemsWarning(UserWarning):
-    """Items that the model does not know were skipped."""
 
 
 class Recommender:
@@ -52,6 +51,7 @@ class Recommender:
         self._preset, self._overrides = preset, settings
         self._stored: Model | None = None
         self._cached_search: Search | None = None
+        self._editable = False
 
     @classmethod
     def load(cls, path: str | Path, *, backend: str = "auto", device: str = "cpu") -> "Recommender":
@@ -99,11 +99,8 @@ class Recommender:
         old = None
         if start_from is not None:
             old = start_from._model if isinstance(start_from, Recommender) else load_model(start_from)
-        titles = {} if items is None else _titles(items)
-        split = _split(data, options, old.items if old else None, grow=True)
-        _check_titles(titles, split.log.items)
         fitting = Fitting(
-            split=split,
+            source=Source.of(data, options),
             preset=self._preset,
             overrides=self._overrides,
             old=old,
@@ -111,7 +108,7 @@ class Recommender:
             resume=resume,
             callbacks=callbacks,
             team=team,
-            titles=titles,
+            titles={} if items is None else read_titles(items),
         )
         try:
             fitting.run()
@@ -134,20 +131,21 @@ class Recommender:
         users: int | None = None,
         **options: Any,
     ) -> Evaluation:
-        """Scores the `test` or `validation` events of `data`: all of them, or a seeded sample of `users`."""
+        """Scores events of `data` that the weights have not learnt from: all, or a seeded sample of `users`.
+
+        On the training log those are the run's own `test` or `validation` cases, and on a longer one the new.
+        """
         check_choice("held-out set", on, ("test", "validation"))
-        split = _split(data, options, self.items, grow=False)
-        self._check_overlap(split.log)
-        warn_of_leak(self.report, split)
-        held_out = split.test if on == "test" else split.validation
+        sample = None if users is None else _positive("users", users)
+        learner, log, cases = unlearnt_cases(self._model, Source.of(data, options), on, sample)
         return evaluate(
-            self.learner,
-            held_out if users is None else held_out.sample(_positive("users", users)),
+            learner,
+            cases,
             protocols=protocols,
             exclude_seen=exclude_seen,
             negatives=negatives,
             seed=seed,
-            user_rows=self._user_rows(split.log),
+            user_rows=self._model.user_rows(log),
         )
 
     def recommend(
@@ -188,7 +186,7 @@ class Recommender:
         """Every user's list, worked out a block at a time as the result is iterated over or written."""
         log, size, allowed = self._log(data, options), self._k(k), self._allowed(allow, deny)
         hide = self.settings.exclude_seen if exclude_seen is None else exclude_seen
-        blocks = partial(self._search.many, log.histories, self._user_rows(log), size, hide, allowed)
+        blocks = partial(self._search.many, log.histories, self._model.user_rows(log), size, hide, allowed)
         return UserLists(blocks, log.users, self.items, self.titles, popular=log.histories.lengths == 0)
 
     def similar(
@@ -204,7 +202,7 @@ class Recommender:
 
     def attention(self, history: Items) -> Attention:
         """The weights by block and head. Where padding is attended, a row lacks the pads' share."""
-        network = self.network
+        network = self.learner.network
         if not isinstance(network, SASRecParameters):
             raise InputError(f"a {self.settings.model} model has no attention")
         rows = self._rows(history, "history", warn=True)[0][-network.config.max_len :]
@@ -224,12 +222,12 @@ class Recommender:
     def export_vectors(self, folder: str | Path, log: Any = None, **options: Any) -> None:
         """Writes item_vectors.npy and item_ids.json; with a log, user_vectors.npy and user_ids.json too."""
         log = None if log is None else self._log(log, options)
-        export_vectors(self._search, Path(folder), log, None if log is None else self._user_rows(log))
+        export_vectors(self._search, Path(folder), log, None if log is None else self._model.user_rows(log))
 
     def add_titles(self, items: Any) -> None:
         """From a file, a table or a dict. They are shown beside ids, and saved with the model."""
-        titles = _titles(items)
-        _check_titles(titles, self.items)
+        titles = read_titles(items)
+        check_titles(titles, self.items)
         self._model.titles |= titles
 
     @property
@@ -255,7 +253,8 @@ class Recommender:
 
     @property
     def network(self) -> nn.Module:
-        """Recommending keeps its own copy of the weights: after changing them, use `from_network`."""
+        """Its weights may be edited. So from now on recommending keeps no copies of them, and is slower."""
+        self._editable = True
         return self.learner.network
 
     def __getstate__(self) -> dict[str, Any]:
@@ -269,11 +268,13 @@ class Recommender:
 
     @property
     def _search(self) -> Search:
-        if self._cached_search is None:
-            self._cached_search = Search(self._model)
-        return self._cached_search
+        search = self._cached_search
+        if search is None or self._editable or search.is_stale():
+            search = self._cached_search = Search(self._model)
+        return search
 
     def _holding(self, model: Model | None) -> "Recommender":
+        self._editable &= model is self._stored
         self._stored, self._cached_search = model, None
         return self
 
@@ -321,60 +322,8 @@ class Recommender:
 
     def _log(self, data: Any, options: dict[str, Any]) -> Log:
         """In the model's rows, without the events whose items it lacks."""
-        for name in options:
-            check_choice("option", name, _READING)
-        log = read_log(data, ReadOptions(**options)).in_catalogue(self.items)
-        self._check_overlap(log)
+        log = Source.of(data, options, splits=False).log_for(self._model)
         return replace(log, histories=log.histories.known(), times=None)
-
-    def _check_overlap(self, log: Log) -> None:
-        if log.unknown_events == log.histories.events:
-            raise InputError(
-                f"the model knows none of the log's items; its own look like {self.items.texts([1])[0]!r}. "
-                "Is this the right log, and the right column (--item-col)?"
-            )
-        if log.unknown_events:
-            message = f"{log.unknown_events:,} events are of {log.unknown_items:,} items new to the model"
-            warnings.warn(message, UnknownItemsWarning, stacklevel=3)
-
-    def _user_rows(self, log: Log) -> np.ndarray:
-        users = self._model.users
-        return np.full(len(log.users), -1) if users is None else users.rows(log.users).astype(np.int64)
-
-
-_READING, _SPLITTING = ([field.name for field in fields(kind)] for kind in (ReadOptions, SplitOptions))
-
-
-def _split(data: Any, options: dict[str, Any], catalogue: Ids | None, grow: bool) -> Split:
-    for name in options:
-        check_choice("option", name, [*_READING, *_SPLITTING])
-    if not isinstance(data, Split):
-        reading = ReadOptions(**{name: options[name] for name in options if name in _READING})
-        splitting = SplitOptions(**{name: options[name] for name in options if name in _SPLITTING})
-        return read_split(data, reading, splitting, catalogue=catalogue, grow=grow)
-    if options:
-        raise InputError(f"this data has been read and split already, so {', '.join(options)} comes too late")
-    items = data.log.items
-    if catalogue is not None and items != (catalogue.grown(items) if grow else catalogue):
-        raise InputError(
-            "this split numbers items otherwise than the model: read it with catalogue=model.items"
-        )
-    return data
-
-
-def _titles(items: Any) -> dict[str, str]:
-    if isinstance(items, Mapping):
-        return {id_text(item): str(title) for item, title in items.items()}
-    return read_items(items).titles
-
-
-def _check_titles(titles: Mapping[str, str], catalogue: Ids) -> None:
-    if titles and not catalogue.rows(titles).any():
-        warnings.warn(
-            f"no title belongs to an item of the model: their ids look like {next(iter(titles))!r}, and the "
-            f"model's like {catalogue.texts([1])[0]!r}. Call the column of ids item_id",
-            stacklevel=3,
-        )
 
 
 def _positive(name: str, value: int) -> int:

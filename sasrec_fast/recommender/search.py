@@ -14,7 +14,7 @@ from ..learner import as_ragged
 from ..ops.backend import Searcher
 from ..packed import Ragged
 from ..training.sasrec import SASRecLearner
-from .storage import Model
+from .model import Model
 
 _BLOCK_ENTRIES = 1 << 19  # input events and results
 
@@ -33,6 +33,15 @@ class Search:
         if isinstance(self.learner, SASRecLearner):
             network = self.learner.network
             self.searcher = self.backend.searcher(network.weights(), network.config, self.table)
+        self._weights = [each for each in self.learner.network.parameters() if len(each) == len(self.table)]
+        self._stamp = self._read_stamp()
+
+    def is_stale(self) -> bool:
+        """Whether an item table has changed since the copies here were made, as far as torch keeps count."""
+        return self._stamp != self._read_stamp()
+
+    def _read_stamp(self) -> list[tuple[int, int]]:
+        return [(table.data_ptr(), 0 if table.is_inference() else table._version) for table in self._weights]
 
     def one(self, history: list[int], k: int, exclude: list[int], allowed: Tensor | None) -> Found:
         if self.searcher is not None:

@@ -1,44 +1,40 @@
 """A model as one folder of safetensors and JSON, written atomically. docs/model-folder.md has the format."""
 
+import hashlib
 import json
 import os
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from .. import __version__
 from ..data import Ids
+from ..data.footprint import Footprint
 from ..errors import InputError
 from ..files import damaged, read_json, replacing_folder, write_json
 from ..learner import Learner
 from ..settings import MACHINE_SETTINGS
-from ..tensor_files import read_tensors, write_tensors
+from ..tensor_files import grouped, read_tensors, ungrouped, write_tensors
 from ..training.capacity import model_bytes
 from ..training.models import all_finite, check_device, make_learner, settings_from
+from .model import Measured, Model
 
-FORMAT, VERSION = "sasrec-fast model", 1
-MANIFEST, WEIGHTS, ITEMS, USERS, METRICS = OWN_FILES = (
+FORMAT, VERSION = "sasrec-fast model", 2
+MANIFEST, WEIGHTS, ITEMS, USERS, RECORD, METRICS = OWN_FILES = (
     "model.json",
     "weights.safetensors",
     "items.json",
     "users.json",
+    "record.safetensors",
     "metrics.jsonl",
 )
 # Where an unfinished run keeps its files, if the model's folder has no usable parent.
 INNER_WORK_FOLDER = ".training"
-
-
-@dataclass(eq=False)
-class Model:
-    learner: Learner
-    items: Ids
-    counts: np.ndarray  # [items + 1]: training events, from which an empty history is answered
-    users: Ids | None = None  # only for a learner that knows users
-    titles: dict[str, str] = field(default_factory=dict)
-    report: dict[str, Any] = field(default_factory=dict)  # of the run that made it
-    epochs: list[dict[str, Any]] = field(default_factory=list)
 
 
 def is_model(folder: Path) -> bool:
@@ -77,6 +73,7 @@ def save_model(model: Model, path: str | Path) -> None:
         "items": learner.items,
         "users": learner.users,
         "settings": learner.settings.to_dict(),
+        "data_options": model.data_options,
         "report": {key: value for key, value in model.report.items() if key != "settings"},
     }
     items = {"ids": model.items.tolist(), "events": model.counts[1:].tolist(), "titles": model.titles}
@@ -85,9 +82,13 @@ def save_model(model: Model, path: str | Path) -> None:
         write_json(draft / ITEMS, items)
         if model.users is not None:
             write_json(draft / USERS, model.users.tolist())
+        if record := _record(model):
+            write_tensors(draft / RECORD, record)
+        checksums = {file.name: _checksum(file) for file in sorted(draft.iterdir())}
         if model.epochs:
             (draft / METRICS).write_text("".join(json.dumps(epoch) + "\n" for epoch in model.epochs))
-        write_json(draft / MANIFEST, manifest, indent=1)
+        write_json(draft / MANIFEST, manifest | {"checksums": checksums}, indent=1)
+    model.version = _version(checksums)
 
 
 def load_model(path: str | Path, backend: str = "auto", device: str = "cpu") -> Model:
@@ -98,6 +99,8 @@ def load_model(path: str | Path, backend: str = "auto", device: str = "cpu") -> 
         stored = {name: value for name, value in manifest["settings"].items() if name not in MACHINE_SETTINGS}
         settings = settings_from(stored)
         size, user_count, report = int(manifest["items"]), int(manifest["users"]), dict(manifest["report"])
+        manifest = _from_version_1(manifest, folder) if manifest["version"] == 1 else manifest
+        checksums, data_options = dict(manifest["checksums"]), dict(manifest["data_options"])
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise damaged(folder / MANIFEST, error) from error
     items, counts, titles = _read_items(_part(folder, ITEMS))
@@ -114,9 +117,52 @@ def load_model(path: str | Path, backend: str = "auto", device: str = "cpu") -> 
     learner = make_learner(settings.changed(backend=backend, device=device), size, user_count)
     _load_weights(learner, weights, folder / WEIGHTS)
     users = _read_users(_part(folder, USERS), user_count) if learner.knows_users else None
+    record = read_tensors(_part(folder, RECORD)) if RECORD in checksums else {}
+    # After the reading, so that a folder which is replaced meanwhile cannot give a mixture.
+    for name in checksums.keys() & OWN_FILES | {WEIGHTS, ITEMS}:
+        if _checksum(_part(folder, name)) != checksums.get(name):
+            raise InputError(
+                f"{folder / name} does not match its checksum in {MANIFEST}: it is damaged or edited, or "
+                "belongs to another model. Copy the whole folder again"
+            )
     if report:
         report["settings"] = manifest["settings"]
-    return Model(learner, items, counts, users, titles, report, _read_epochs(folder / METRICS))
+    epochs, version = _read_epochs(folder / METRICS), _version(checksums)
+    model = Model(learner, items, counts, users, titles, report, epochs, data_options, version=version)
+    return _with_record(model, record, folder / RECORD)
+
+
+def _from_version_1(manifest: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """It has no checksums, and no record of its events."""
+    files = (folder / name for name in (ITEMS, USERS, WEIGHTS))
+    return manifest | {"checksums": {f.name: _checksum(f) for f in files if f.is_file()}, "data_options": {}}
+
+
+def _checksum(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def _version(checksums: Mapping[str, str]) -> str:
+    return hashlib.sha256(json.dumps(checksums, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _record(model: Model) -> dict[str, Tensor]:
+    groups = {} if model.measured is None else model.measured.to_groups()
+    if model.footprint is not None:
+        groups["footprint"] = {
+            name: torch.from_numpy(part) for name, part in model.footprint.arrays().items()
+        }
+    return ungrouped(groups)
+
+
+def _with_record(model: Model, record: Mapping[str, Tensor], path: Path) -> Model:
+    groups = grouped(record)
+    try:
+        footprint = Footprint.from_arrays(groups["footprint"]) if "footprint" in groups else None
+        return replace(model, footprint=footprint, measured=Measured.from_groups(groups))
+    except (KeyError, TypeError, ValueError) as error:
+        raise damaged(path, error) from error
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
@@ -131,10 +177,10 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     manifest = read_json(folder / MANIFEST)
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise InputError(f"{folder} is not a sasrec-fast model: its {MANIFEST} is another program's")
-    if manifest.get("version") != VERSION:
+    if manifest.get("version") not in (1, VERSION):
         raise InputError(
             f"{folder} has format version {manifest.get('version')!r}, and sasrec-fast {__version__} reads "
-            f"version {VERSION}. Upgrade sasrec-fast"
+            f"up to version {VERSION}. Upgrade sasrec-fast"
         )
     return manifest
 

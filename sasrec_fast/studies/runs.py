@@ -1,11 +1,9 @@
 """One training: what is asked for, and what is kept of it. Its time is measured elsewhere."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from ..baselines import TunedLearner
@@ -22,7 +20,7 @@ from .cache import Entry
 from .machine import describe
 
 DONE, DIVERGED, OUT_OF_MEMORY, NOT_RUN = "done", "diverged", "out of memory", "not run"
-_WEIGHTS, _RANKS = "weights.", "ranks."
+_WEIGHTS, _TEST = "weights.", "test."
 
 
 @dataclass(frozen=True)
@@ -63,8 +61,7 @@ class Run:
 
         facts = dict(entry.facts)
         if facts.get("test"):
-            ranks = {protocol: np.array(values.numpy()) for protocol, values in named(_RANKS).items()}
-            facts["test"] = Evaluation(ranks=ranks, **facts["test"])
+            facts["test"] = Evaluation.from_tensors(named(_TEST))
         return cls(job, **facts, weights=named(_WEIGHTS))
 
     @property
@@ -110,9 +107,9 @@ def perform(job: Job, split: Split, keep_weights: bool, callback: Callback) -> E
         "curve": [
             (e.epoch, e.validation[settings.select]["ndcg@10"]) for e in outcome.epochs if e.validation
         ],
-        "test": {f.name: getattr(test, f.name) for f in fields(test) if f.name != "ranks"},
+        "test": True,
     }
-    tensors = {_RANKS + protocol: torch.tensor(ranks) for protocol, ranks in test.ranks.items()}
+    tensors = {_TEST + name: tensor for name, tensor in test.to_tensors().items()}
     if keep_weights:
         tensors |= {_WEIGHTS + name: tensor for name, tensor in learner.network.state_dict().items()}
     return Entry(facts, tensors)

@@ -2,6 +2,7 @@
 
 import json
 import time
+import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor
 from ..data import Split
 from ..errors import InputError
 from ..files import damaged, replacing_file
-from ..tensor_files import read_notes, read_tensors, write_tensors
+from ..tensor_files import grouped, read_notes, read_tensors, ungrouped, write_tensors
 from .events import Epoch
 
 VERSION = 2
@@ -42,7 +43,9 @@ class Header(NamedTuple):
 
 
 def fingerprint(split: Split) -> str:
-    return f"{split.log.fingerprint}-{split.train.events}-{len(split.validation)}-{len(split.test)}"
+    columns = (f"-{zlib.crc32(column.data):08x}" for _, column in sorted(split.train.columns.items()))
+    sizes = f"{split.train.events}-{len(split.validation)}-{len(split.test)}"
+    return f"{split.log.fingerprint}-{sizes}{''.join(columns)}"
 
 
 class Checkpoint:
@@ -66,11 +69,8 @@ class Checkpoint:
         started = time.monotonic()
         header = {"settings": settings, "data": data, "threads": torch.get_num_threads()}
         notes = {"version": str(VERSION), "run": json.dumps(header | {"progress": asdict(progress)})}
-        flat = {
-            f"{group}/{name}": tensor for group, state in states.items() for name, tensor in state.items()
-        }
         with replacing_file(self.path) as draft:
-            write_tensors(draft, flat, notes)
+            write_tensors(draft, ungrouped(states), notes)
         self._since = time.monotonic()
         self._cost = self._since - started
 
@@ -90,9 +90,7 @@ class Checkpoint:
 
     def states(self, header: Header) -> dict[str, State]:
         states: dict[str, State] = {"weights": {}, "optimizer": {}, "best": {}, "average": {}}
-        for key, tensor in read_tensors(self.path).items():
-            group, _, name = key.partition("/")
-            states.setdefault(group, {})[name] = tensor
+        states |= grouped(read_tensors(self.path))
         moments = states["optimizer"].get("table_moments")
         if header.settings.get("lazy_adam") and moments is not None:
             # Version 1 kept no count of a lazy row's steps, so its rows are taken as up to date.

@@ -82,7 +82,8 @@ class _Run:
             self.validator = Evaluator(self.validation, protocols=[settings.select], team=team)
 
     def train(self, interrupt: threading.Event) -> str:
-        self.learner.begin(self.split.train, self.team)
+        train, most = self.split.train, self.settings.user_events
+        self.learner.begin(train.tail(most) if most else train, self.team)
         self.resume()
         if self.team is not None:
             settings = self.settings.to_dict() | {"backend": None, "device": None}

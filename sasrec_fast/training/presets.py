@@ -2,7 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..data import Split
+from ..data.outliers import longest_ordinary, usual_length
 from ..errors import check_choice
 from ..settings import SASREC_MODELS, Settings
 
@@ -53,6 +56,8 @@ PRESETS: dict[str, Values] = {
     "best-sparse": _SPARSE,
 }
 PRESET_NAMES = ("auto", *PRESETS)
+# What `auto` does with any model: figures that foretell real use, and a saved model that knows every event.
+FOR_USE: Values = {"visits": True, "refit": True, "refit_share": 0.3}
 
 _MANY_NEGATIVES = ("gbce", "sampled-softmax")
 _USUAL_NEGATIVES = 256  # for those losses, where the preset has fewer
@@ -68,20 +73,27 @@ _VALIDATION_PAIRS, _TEST_PAIRS = 2_000_000_000, 20_000_000_000
 
 
 class LogShape(NamedTuple):
-    """Of the training events alone."""
+    """Of the training events alone. No single user decides it."""
 
     users: int  # with two events or more
     items: int
     targets: int  # every event but a user's first
     repeat_share: float  # of the targets
+    user_events: int = 0  # where a bot or the like is cut; 0 if there is none
 
     @classmethod
     def of(cls, split: Split) -> "LogShape":
-        train = split.train
-        targets = train.events - int((train.lengths > 0).sum())
-        repeats = round(train.repeat_share() * train.events)
-        users = max(1, int((train.lengths >= 2).sum()))
-        return cls(users, len(split.log.items), targets, repeats / max(1, targets))
+        lengths = split.train.lengths
+        longest, targets = longest_ordinary(lengths), np.maximum(lengths - 1, 0)
+        weights = np.minimum(targets, usual_length(targets))
+        repeats = (split.train.repeats() / np.maximum(targets, 1)) @ weights / max(1, weights.sum())
+        return cls(
+            users=max(1, int((lengths >= 2).sum())),
+            items=len(split.log.items),
+            targets=int(np.minimum(targets, longest - 1).sum()),
+            repeat_share=float(repeats),
+            user_events=longest * bool((lengths > longest).any()),
+        )
 
 
 def resolve(split: Split, preset: str = "auto", **overrides: Any) -> Settings:
@@ -97,6 +109,8 @@ def resolve(split: Split, preset: str = "auto", **overrides: Any) -> Settings:
     if model not in SASREC_MODELS:
         chosen = {"select": chosen.get("select", Settings.select)}
     following = {"exclude_seen": shape.repeat_share < REPEATS_COMMON_FROM, **sample_sizes(split)}
+    if preset == "auto":
+        following |= FOR_USE | {"user_events": shape.user_events}
     values = following | dict(learner_class(model).defaults) | chosen | {"preset": preset}
     values |= implied_by(overrides, values, model) | _validation_gap(overrides, values) | overrides
     values.setdefault("unseen_negatives", values["exclude_seen"])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..data import Histories
 from ..data.histories import blocks_of, offsets_of
+from ..data.visits import TIED, reshuffled
 from ..learner import Learner, as_ragged
 from ..model import SASRec
 from ..ops.step import Plan, StepSettings, Team
@@ -45,7 +46,10 @@ class SASRecLearner(Learner):
     def plan_epoch(self, random: np.random.Generator) -> int:
         windows = epoch_windows(self._train, self.settings.max_len, self.settings.windows, random)
         users, starts, ends = map(torch.from_numpy, windows)
-        self._windows, self._windows_seen = Ragged(self._events, starts, ends), self._seen.take(users)
+        events = (
+            as_ragged(reshuffled(self._train, random)).values if TIED in self._train.columns else self._events
+        )
+        self._windows, self._windows_seen = Ragged(events, starts, ends), self._seen.take(users)
         return -(-len(users) // self.settings.batch_size)
 
     def run_steps(self, start: int, rates: Sequence[float], step: int) -> list[float]:

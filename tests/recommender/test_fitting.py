@@ -1,6 +1,5 @@
 import json
 import shutil
-import warnings
 
 import numpy as np
 import pytest
@@ -75,10 +74,7 @@ def test_refit_trains_on_everything_for_the_chosen_epochs(quick):
     direct = Recommender(**quick | {"epochs": held.report["best_epoch"]}).fit(LOG, method="none")
     assert (refitted.item_vectors() == direct.item_vectors()).all()
     assert refitted.report["test"] == held.report["test"]
-    with pytest.warns(UserWarning, match="trained on events that are held out"):
-        refitted.evaluate(LOG)
-    with pytest.warns(UserWarning, match="trained with nothing held out"):
-        Recommender(epochs=1).fit(LOG, start_from=refitted)
+    assert refitted.evaluate(LOG).to_dict() == held.report["test"]
 
 
 def test_a_divergence_keeps_its_weights_but_replaces_no_model(quick, tmp_path):
@@ -148,18 +144,3 @@ def test_a_continuation_draws_new_negatives_unless_given_a_seed(quick):
     third = Recommender("paper-sparse", epochs=1).fit(LOG, start_from=second)
     chosen = Recommender(seed=5).fit(LOG, start_from=first)
     assert [model.settings.seed for model in (second, third, chosen)] == [6, 7, 5]
-
-
-def test_a_change_of_split_warns_of_the_leak(quick):
-    # Most users have left before the cut, though it trains on fewer events than leave one out does.
-    log = [{"user": n // 20, "item": n % 23, "time": n} for n in range(400)]
-    by_time = Recommender(**quick | {"epochs": 1}).fit(log, test_from=0.63)
-    with warnings.catch_warnings(action="error"):
-        by_time.evaluate(log, test_from=0.63, targets="first")
-        by_time.evaluate(log, test_from=0.83)
-    with pytest.warns(UserWarning, match="trained on events that are held out"):
-        by_time.evaluate(log)
-    with pytest.warns(UserWarning, match="trained on events that are held out"):
-        Recommender().fit(log, start_from=by_time)
-    with pytest.warns(UserWarning, match="if its log and this one share events"):
-        by_time.evaluate(log, min_item_events=18)

@@ -56,6 +56,11 @@ def edit(name, change):
     return apply
 
 
+def zero_the_end(folder):
+    content = (folder / "weights.safetensors").read_bytes()
+    (folder / "weights.safetensors").write_bytes(content[:-4000] + bytes(4000))
+
+
 def cut(name):
     return lambda folder: (folder / name).write_bytes((folder / name).read_bytes()[:-20])
 
@@ -74,6 +79,9 @@ def cut(name):
             "different catalogues",
         ),
         (edit("items.json", lambda items: items.pop("events")), "items.json is cut off or damaged"),
+        (edit("items.json", lambda items: items["ids"].reverse()), "items.json does not match its checksum"),
+        (zero_the_end, "weights.safetensors does not match its checksum"),
+        (lambda folder: (folder / "record.safetensors").unlink(), "lacks its record.safetensors"),
         (edit("model.json", lambda stored: stored.update(version=99)), "version 99.*Upgrade"),
         (edit("model.json", lambda stored: stored["settings"].update(dim=8)), "belongs to another model"),
         (edit("model.json", lambda stored: stored["settings"].update(dim=10**8)), "belongs to another model"),

@@ -74,7 +74,7 @@ def test_auto_is_lazy_where_a_step_touches_little_of_a_large_table():
 def test_a_first_event_cannot_repeat_so_does_not_dilute_the_share():
     lists = [[1, 1, 3, 4]] * 3 + [[1, 2, 3, 4]] * 17 + [[5]] * 30
     log = Log(Histories.from_lists(lists), Ids.numbered(len(lists), first=0), Ids.numbered(9))
-    assert presets.LogShape.of(leave_one_out(log)) == (20, 9, 20, 0.15)
+    assert presets.LogShape.of(leave_one_out(log)) == (20, 9, 20, 0.15, 0)
     assert not resolve(leave_one_out(log)).exclude_seen
 
 

@@ -1,0 +1,93 @@
+"""What a run takes over from an older model, or from its own checkpoint."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..data import Histories, Split
+from ..errors import InputError
+from ..learner import Learner
+from ..settings import MACHINE_SETTINGS, NETWORK_SETTINGS, Settings
+from ..training import presets
+from ..training.models import settings_from
+from .model import Model
+
+# A trained model is near a good optimum, which the rate that trained it from nothing would leave.
+_CONTINUED_LR_FACTOR = 0.25
+_FIXED_BY_WEIGHTS = ("model", *(name for name in NETWORK_SETTINGS if not name.startswith("dropout")))
+_FREE_ON_RESUME = ("epochs", "patience", *MACHINE_SETTINGS)
+
+
+def inherited_values(model: Model, preset: str | None) -> dict[str, Any] | None:
+    """The old settings that stay in force, or None where a preset replaces them."""
+    old = model.learner.settings.to_dict()
+    if preset or old["preset"] == "imported":
+        return None
+    values = {name: value for name, value in old.items() if name not in MACHINE_SETTINGS}
+    # In format 1, `auto` had none of these.
+    return values | (presets.FOR_USE if old["preset"] == "auto" and model.footprint is None else {})
+
+
+def continued_settings(model: Model, split: Split, preset: str | None, overrides: dict[str, Any]) -> Settings:
+    old = model.learner.settings.to_dict()
+    if model.learner.knows_users:
+        raise InputError(f"a {old['model']} model has a row for each user, and cannot be continued")
+    _refuse_changes(old, overrides, _FIXED_BY_WEIGHTS, "the model that --from continues")
+    if (values := inherited_values(model, preset)) is None:
+        values = {name: old[name] for name in _FIXED_BY_WEIGHTS} | overrides
+        values = presets.resolve(split, preset or "auto", **values).to_dict()
+    else:
+        if values["preset"] == "auto":
+            values["user_events"] = presets.LogShape.of(split).user_events
+        values |= presets.sample_sizes(split) | overrides
+    if not overrides.keys() & {"lr", "lr_factor"}:
+        # Adam moves as far in a step on few events as on many, and would forget what they leave out.
+        share = min(1.0, max(1, split.train.events) / max(1, int(model.counts.sum())))
+        values["lr_factor"] = _CONTINUED_LR_FACTOR * math.sqrt(share)
+    elif "lr_factor" not in overrides:
+        values["lr_factor"] = 1.0  # a rate that is asked for is not cut by an earlier continuation
+    if "seed" not in overrides:
+        values["seed"] = _next_seed(old["seed"])
+    return settings_from(values)
+
+
+def resumed_settings(stored: dict[str, Any], preset: str | None, overrides: dict[str, Any]) -> Settings:
+    stored = settings_from(stored).to_dict()
+    asked = overrides | ({"preset": preset} if preset else {})
+    fixed = [name for name in stored if name not in _FREE_ON_RESUME]
+    _refuse_changes(stored, asked, fixed, "the run that --resume continues")
+    return settings_from(stored | overrides)
+
+
+def refit_settings(settings: Settings, best_epoch: int) -> Settings:
+    """A short run of its own, whose rate rises and falls again."""
+    epochs = math.ceil(settings.refit_share * best_epoch)
+    return settings.changed(epochs=epochs, warmup=0.1, schedule="linear", seed=_next_seed(settings.seed))
+
+
+def recent_events(split: Split, max_len: int) -> Histories:
+    """What was held out, with the events that lead up to it. Users who have none add time and no quality."""
+    whole = split.refit().train
+    new = whole.lengths - split.train.lengths
+    return whole.tail(np.where(new > 0, np.maximum(new + max_len // 2, max_len + 1), 0))
+
+
+def inherit_weights(learner: Learner, weights: Mapping[str, Tensor]) -> None:
+    """Old items keep their rows. New ones keep their fresh, small values."""
+    state = learner.network.state_dict()
+    for name, tensor in weights.items():
+        state[name][tuple(map(slice, tensor.shape))] = tensor
+
+
+def _next_seed(seed: int) -> int:
+    """The old seed would repeat negatives and dropout masks that the model has learnt by heart."""
+    return (seed + 1) % 2**63
+
+
+def _refuse_changes(old: dict[str, Any], asked: dict[str, Any], names: Sequence[str], whose: str) -> None:
+    for name in names:
+        if name in asked and asked[name] != old[name]:
+            raise InputError(f"{whose} has {name} {old[name]!r}, which cannot become {asked[name]!r}")

@@ -1,0 +1,77 @@
+"""Everything that a trained model is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data import HeldOut, Ids, Log, Split
+from ..data.footprint import Footprint
+from ..learner import Learner
+from ..training.models import make_learner
+
+State = dict[str, Tensor]
+HELD_OUT = ("validation", "test")
+
+
+@dataclass(frozen=True, eq=False)
+class Measured:
+    """What a run's figures were taken on, so that they can be taken again after the refit."""
+
+    cases: State  # for each held-out set, the users, places and sizes as rows
+    weights: State  # empty where they are the model's own
+    footprint: Footprint | None  # of those weights. Only a log with a clock has other splits to try them on
+
+    @classmethod
+    def of(cls, split: Split, weights: State, footprint: Footprint | None) -> "Measured":
+        def rows(cases: HeldOut) -> Tensor:
+            sizes = np.ones_like(cases.users) if cases.sizes is None else cases.sizes
+            return torch.from_numpy(np.stack([cases.users, cases.places, sizes]))
+
+        return cls({name: rows(getattr(split, name)) for name in HELD_OUT}, weights, footprint)
+
+    @classmethod
+    def from_groups(cls, groups: Mapping[str, State]) -> "Measured | None":
+        if "cases" not in groups:
+            return None
+        earlier = groups.get("measured_footprint")
+        footprint = Footprint.from_arrays(earlier) if earlier else None
+        return cls(groups["cases"], groups.get("measured_weights", {}), footprint)
+
+    def to_groups(self) -> dict[str, State]:
+        arrays = {} if self.footprint is None else self.footprint.arrays()
+        footprint = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        return {"cases": self.cases, "measured_weights": self.weights, "measured_footprint": footprint}
+
+    def held_out(self, log: Log, on: str) -> HeldOut:
+        return HeldOut(log.histories, *self.cases[on].numpy())
+
+
+@dataclass(eq=False)
+class Model:
+    learner: Learner
+    items: Ids
+    counts: np.ndarray  # [items + 1]: training events, from which an empty history is answered
+    users: Ids | None = None  # only for a learner that knows users
+    titles: dict[str, str] = field(default_factory=dict)
+    report: dict[str, Any] = field(default_factory=dict)  # of the run that made it
+    epochs: list[dict[str, Any]] = field(default_factory=list)
+    data_options: dict[str, Any] = field(default_factory=dict)  # how its log was read and split
+    footprint: Footprint | None = None  # None if it was imported, or stored in format 1
+    measured: Measured | None = None
+    version: str = ""  # follows from its files, once it has some
+
+    def user_rows(self, log: Log) -> np.ndarray:
+        users = self.users
+        return np.full(len(log.users), -1) if users is None else users.rows(log.users).astype(np.int64)
+
+    def measured_learner(self) -> Learner:
+        """With the weights from before the refit."""
+        if self.measured is None or not self.measured.weights:
+            return self.learner
+        learner = make_learner(self.learner.settings, self.learner.items, self.learner.users)
+        learner.network.load_state_dict(self.measured.weights)
+        return learner

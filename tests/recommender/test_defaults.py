@@ -1,0 +1,156 @@
+"""With no options: what the saved model knows, and what its figures are taken on."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from sasrec_fast import InputError, Recommender
+from sasrec_fast.data import read_split, shop_log
+from sasrec_fast.training.events import Epoch, Started
+from sasrec_fast.training.presets import resolve
+
+STORED = Path(__file__).parent / "stored"
+SMALL = {"dim": 32, "max_len": 12, "dropout": 0.0, "lr": 0.02, "epochs": 12, "weight_decay": 0.0}
+START = 1_700_000_000
+
+
+def noise(events, timed=True, users=250):
+    items = np.random.default_rng(0).integers(300, size=events)
+    rows = [{"who": f"u{n % users}", "item": f"i{item}", "time": START + n} for n, item in enumerate(items)]
+    return rows if timed else [{"who": row["who"], "item": row["item"]} for row in rows]
+
+
+@pytest.fixture(scope="module", params=[True, False], ids=["timed", "untimed"])
+def memoriser(request, tmp_path_factory):
+    """Has learnt noise by heart, so that any leak shows."""
+    folder = tmp_path_factory.mktemp("memoriser")
+    settings = SMALL | {"epochs": 30, "eval_every": 30, "exclude_seen": False}
+    Recommender(**settings).fit(noise(3000, request.param), out=folder, user_col="who", drop_repeats=True)
+    return Recommender.load(folder), lambda events: noise(events, request.param)
+
+
+def test_the_training_log_gives_the_runs_figures_with_no_flags(memoriser):
+    model, log = memoriser
+    for on in ("test", "validation"):
+        assert model.evaluate(log(3000), on=on).to_dict() == model.report[on]
+    assert model.report["test"]["full"]["hr@10"] < 0.1
+
+
+def test_a_longer_log_is_scored_on_what_is_new(memoriser):
+    model, log = memoriser
+    found = model.evaluate(log(3100))
+    assert 95 <= found.cases <= 100 and found.metric("full", "hr@10") < 0.12
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "leave-one-out"}])
+def test_an_older_export_has_nothing_to_score(memoriser, options):
+    model, log = memoriser
+    with pytest.raises(InputError, match="none that is new to the model"):
+        model.evaluate(log(2400), **options)
+
+
+def test_the_figures_of_a_continued_run_are_on_new_events(memoriser):
+    model, log = memoriser
+    assert Recommender(epochs=1).fit(log(3000), start_from=model).report["test"] is None
+    report = Recommender(epochs=1).fit(log(3500), start_from=model).report
+    assert report["test"]["cases"] > 50 and report["test"]["full"]["hr@10"] < 0.12
+
+
+@pytest.mark.parametrize("first", [0, 3000])
+def test_continuing_counts_each_event_once(memoriser, first):
+    model, log = memoriser
+    rows = log(4000)
+    continued = Recommender(epochs=1).fit(rows[first:], start_from=model, drop_repeats=False)
+    assert continued._model.counts.sum() == pytest.approx(4000, abs=20)
+
+
+def test_the_saved_model_knows_the_newest_events():
+    late = [
+        {"who": f"u{n // 2 % 250}", "item": ("launch", "add-on")[n % 2], "time": START + 4000 + n}
+        for n in range(300)
+    ]
+    for refit in (None, False):
+        model = Recommender(**SMALL, **({} if refit is None else {"refit": refit}))
+        model.fit(noise(3000) + late, user_col="who")
+        assert (model.recommend(["i1", "launch"], 1).items == ["add-on"]) == (refit is None)
+        assert ("launch" in model.recommend([], 5).items) == (refit is None)
+
+
+def test_a_bot_decides_no_default():
+    rows = [{"user": n // 12, "item": n % 97} for n in range(12_000)]
+    bot = [{"user": "bot", "item": n % 3} for n in range(100_000)]
+    plain, with_bot = (resolve(read_split(rows + extra)) for extra in ([], bot))
+    assert with_bot.exclude_seen and with_bot.changed(user_events=0, epochs=plain.epochs) == plain
+    assert with_bot.epochs == pytest.approx(plain.epochs, abs=1)
+    popular = Recommender(model="popularity").fit(rows + bot).recommend([], 97)
+    assert popular[0].score < 1.1 * popular[-1].score
+
+
+def stop_after(count):
+    def callback(event):
+        if isinstance(event, Epoch) and event.epoch == count:
+            raise KeyboardInterrupt
+
+    return [callback]
+
+
+def test_an_interrupted_run_is_never_lost(tmp_path):
+    log, out, events = shop_log(60), tmp_path / "model", []
+    whole = Recommender(**SMALL).fit(log)
+    with pytest.raises(KeyboardInterrupt):
+        Recommender(**SMALL).fit(log, out=out, callbacks=stop_after(6))
+    with pytest.warns(UserWarning, match="is kept in .*earlier-1"):
+        Recommender(**SMALL | {"epochs": 1}).fit(log, out=out)
+    again = Recommender(**SMALL).fit(log, out=out, callbacks=[events.append])
+    assert events[0].earlier and (again.item_vectors() == whole.item_vectors()).all()
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_a_second_run_into_one_folder_is_refused(tmp_path):
+    log, out, refusals = shop_log(60), tmp_path / "model", []
+
+    def intrude(event):
+        if isinstance(event, Epoch):
+            with pytest.raises(InputError, match="another run is training") as caught:
+                Recommender(**SMALL).fit(log, out=out)
+            refusals.append(caught)
+
+    first = Recommender(**SMALL | {"epochs": 2}).fit(log, out=out, callbacks=[intrude])
+    assert refusals and (Recommender.load(out).item_vectors() == first.item_vectors()).all()
+
+
+@pytest.mark.filterwarnings("ignore:the run began on")
+def test_a_checkpoint_of_version_2_resumes_on_its_own_split(tmp_path):
+    """Written by the release that introduced it, from `noise(600, users=40)` with the auto preset."""
+    shutil.copytree(STORED / "checkpoint-2", tmp_path / "model.training")
+    events = []
+    model = Recommender().fit(
+        noise(600, users=40), out=tmp_path / "model", resume=True, user_col="who", callbacks=[events.append]
+    )
+    assert isinstance(events[0], Started) and len(events[0].earlier) == 1
+    assert model.report["loss"] == pytest.approx(
+        json.loads((STORED / "checkpoint-2.json").read_text()), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_edited_weights_are_used_at_once(through_data):
+    model = Recommender(**SMALL | {"epochs": 1}).fit(shop_log(60))
+    best, table = model.recommend(["tent"], 1).items, model.network.items.weight
+    model.recommend(["tent"])
+    with torch.no_grad():
+        (table.data if through_data else table)[model.items.rows(best)[0]] *= -1
+    assert best[0] not in model.recommend(["tent"]).items
+
+
+def test_a_wrapped_network_may_train_on():
+    network = (model := Recommender(**SMALL | {"epochs": 1}).fit(shop_log(60))).network
+    wrapped = Recommender.from_network(network, model.items)
+    best = wrapped.recommend(["tent"], 1).items
+    with torch.no_grad():
+        network.items.weight[model.items.rows(best)[0]] *= -1
+    assert best[0] not in wrapped.recommend(["tent"]).items
