@@ -3,6 +3,9 @@
 
 Tiles are cut from the run of all tokens, not from each sequence, so short histories share a tile. A tile
 visits only the keys from the start of its first sequence up to its own end.
+
+Another sequence's keys get a weight of zero, but zero times a NaN is a NaN. So a program whose sums hold one
+drops them, and takes its first sequence alone before it tries the rest again.
 """
 
 import torch
@@ -18,7 +21,6 @@ from .primitives import (
     load_part,
     lookup,
     only_if,
-    own_rows,
     owners_of,
     row_products,
     span,
@@ -64,42 +66,59 @@ def _row_dots(a_ptr, b_ptr, rows, width, head_width, TILE: tl.constexpr):
     return tl.sum(tl.where(rows[:, None] == rows[None, :], products, 0.0), 1)
 
 
+@triton.jit
+def _own_tokens(count_ptr, tokens, TILE: tl.constexpr):
+    """Where this program's tokens begin and end, and how many there are in all."""
+    begin = tl.program_id(0) * TILE.rows
+    count = token_count(count_ptr, tokens)
+    return begin, tl.minimum(begin + TILE.rows, count), count
+
+
+@triton.jit
+def _next_part(sums, rows, last, begin, end, stop):
+    """The `rows` (begin..end) whose sums stand, all or none, and which tokens before `stop` to take next."""
+    first_end = tl.maximum(tl.min(tl.where(rows >= 0, last, end)), begin + 1)
+    stand = (first_end >= end) | (tl.max((sums != sums).to(tl.int32)) == 0)
+    return only_if(stand, rows), tl.where(stand, end, begin), tl.where(stand, stop, first_end)
+
+
 @kernel
 def attention_kernel(
     count_ptr, tokens, q_ptr, k_ptr, v_ptr, out_ptr, lse_ptr,
     key_ptr, row_ids_ptr, offsets_ptr, bias_ptr, sequences, has_bias, width, head_width, logit_scale,
     site, threshold, scale, TILE: tl.constexpr,
 ):  # fmt: skip
-    rows, idle = own_rows(count_ptr, tokens, TILE)
-    if idle:
-        return
+    begin, stop, count = _own_tokens(count_ptr, tokens, TILE)
     head = tl.program_id(1)
     shift = head * head_width
     columns = tl.program_id(2) * TILE.columns + tl.arange(0, TILE.columns)
-    first, _ = _sequence_bounds(offsets_ptr, sequences, rows, token_count(count_ptr, tokens))
-    bits = dropout_rows(key_ptr, row_ids_ptr, rows, site, threshold)
-    top = tl.full((TILE.rows,), -INFINITY, tl.float32)
-    weight = tl.full((TILE.rows,), 0.0, tl.float32)
-    total = zeros(TILE)
-    end = tl.max(rows) + 1
-    for start in range(tl.min(first), end, TILE.rows):
-        keys = span(start, end, TILE.rows)
-        bias = lookup(bias_ptr, only_if(has_bias != 0, keys))[None, :]
-        visible = (keys[None, :] >= first[:, None]) & (keys[None, :] <= rows[:, None])
-        products = row_products(q_ptr + shift, rows, k_ptr + shift, keys, width, head_width, TILE)
-        logits = _logits(products, bias, visible, logit_scale)
-        new_top = tl.maximum(top, tl.max(logits, 1))
-        fade = tl.exp(top - _finite(new_top))
-        probs = tl.exp(logits - _finite(new_top)[:, None])
-        top = new_top
-        weight = weight * fade + tl.sum(probs, 1)
-        if threshold > 0:
-            probs *= _factor(bits[:, None], head, keys[None, :] - first[:, None], bias, threshold, scale)
-        v = load_part(v_ptr + shift, keys, width, columns, head_width)
-        total = dot(probs.to(v.dtype), v, total * fade[:, None], TILE)
-    store_part(out_ptr + shift, rows, width, columns, head_width, total / weight[:, None])
-    lse_ptr += rows.to(tl.int64) * tl.num_programs(1) + head
-    tl.store(lse_ptr, top + tl.log(weight), mask=(rows >= 0) & (tl.program_id(2) == 0))
+    end = stop
+    while begin < stop:
+        rows = span(begin, end, TILE.rows)
+        first, last = _sequence_bounds(offsets_ptr, sequences, rows, count)
+        bits = dropout_rows(key_ptr, row_ids_ptr, rows, site, threshold)
+        top = tl.full((TILE.rows,), -INFINITY, tl.float32)
+        weight = tl.full((TILE.rows,), 0.0, tl.float32)
+        total = zeros(TILE)
+        for start in range(tl.min(first), end, TILE.rows):
+            keys = span(start, end, TILE.rows)
+            bias = lookup(bias_ptr, only_if(has_bias != 0, keys))[None, :]
+            visible = (keys[None, :] >= first[:, None]) & (keys[None, :] <= rows[:, None])
+            products = row_products(q_ptr + shift, rows, k_ptr + shift, keys, width, head_width, TILE)
+            logits = _logits(products, bias, visible, logit_scale)
+            new_top = tl.maximum(top, tl.max(logits, 1))
+            fade = tl.exp(top - _finite(new_top))
+            probs = tl.exp(logits - _finite(new_top)[:, None])
+            top = new_top
+            weight = weight * fade + tl.sum(probs, 1)
+            if threshold > 0:
+                probs *= _factor(bits[:, None], head, keys[None, :] - first[:, None], bias, threshold, scale)
+            v = load_part(v_ptr + shift, keys, width, columns, head_width)
+            total = dot(probs.to(v.dtype), v, total * fade[:, None], TILE)
+        done, begin, end = _next_part(total, rows, last, begin, end, stop)
+        store_part(out_ptr + shift, done, width, columns, head_width, total / weight[:, None])
+        places = done.to(tl.int64) * tl.num_programs(1) + head
+        tl.store(lse_ptr + places, top + tl.log(weight), mask=(done >= 0) & (tl.program_id(2) == 0))
 
 
 @kernel
@@ -113,58 +132,60 @@ def attention_backward_kernel(
     Probabilities are recomputed from the log-sum-exp. The keys' half works on transposed tiles from the
     start, as transposing a product's result has been miscompiled.
     """
-    own, idle = own_rows(count_ptr, tokens, TILE)
-    if idle:
-        return
+    begin, stop, count = _own_tokens(count_ptr, tokens, TILE)
     head, heads = tl.program_id(1), tl.num_programs(1)
     shift = head * head_width
     q_ptr, k_ptr, v_ptr = q_ptr + shift, k_ptr + shift, v_ptr + shift
     out_ptr, dy_ptr, lse_ptr = out_ptr + shift, dy_ptr + shift, lse_ptr + head
     columns = tl.program_id(2) // 2 * TILE.columns + tl.arange(0, TILE.columns)
-    first, last = _sequence_bounds(offsets_ptr, sequences, own, token_count(count_ptr, tokens))
-    if tl.program_id(2) % 2 == 0:
-        bits = dropout_rows(key_ptr, row_ids_ptr, own, site, threshold)
-        lse = lookup(lse_ptr, own.to(tl.int64) * heads)
-        expected = _row_dots(dy_ptr, out_ptr, own, width, head_width, TILE)
-        dq = zeros(TILE)
-        end = tl.max(own) + 1
-        for start in range(tl.min(first), end, TILE.rows):
-            keys = span(start, end, TILE.rows)
-            bias = lookup(bias_ptr, only_if(has_bias != 0, keys))[None, :]
-            visible = (keys[None, :] >= first[:, None]) & (keys[None, :] <= own[:, None])
-            products = row_products(q_ptr, own, k_ptr, keys, width, head_width, TILE)
-            probs = tl.exp(_logits(products, bias, visible, logit_scale) - lse[:, None])
-            d_probs = row_products(dy_ptr, own, v_ptr, keys, width, head_width, TILE)
-            if threshold > 0:
-                index = keys[None, :] - first[:, None]
-                d_probs *= _factor(bits[:, None], head, index, bias, threshold, scale)
-            k = load_part(k_ptr, keys, width, columns, head_width)
-            dq = dot((probs * (d_probs - expected[:, None])).to(k.dtype), k, dq, TILE)
-        store_part(dq_ptr + shift, own, width, columns, head_width, dq * logit_scale)
-    else:
-        own_bias = lookup(bias_ptr, only_if(has_bias != 0, own))[:, None]
-        dk = zeros(TILE)
-        dv = zeros(TILE)
-        end = tl.max(last)
-        for start in range(tl.program_id(0) * TILE.rows, end, TILE.rows):
-            queries = span(start, end, TILE.rows)
-            lse = lookup(lse_ptr, queries.to(tl.int64) * heads)
-            expected = _row_dots(dy_ptr, out_ptr, queries, width, head_width, TILE)
-            visible = (own[:, None] >= 0) & (queries[None, :] >= own[:, None])
-            visible &= queries[None, :] < last[:, None]
-            products = row_products(k_ptr, own, q_ptr, queries, width, head_width, TILE)
-            probs = tl.exp(_logits(products, own_bias, visible, logit_scale) - lse[None, :])
-            factor = tl.full((TILE.rows, TILE.rows), 1.0, tl.float32)
-            if threshold > 0:
-                bits = dropout_rows(key_ptr, row_ids_ptr, queries, site, threshold)
-                factor = _factor(bits[None, :], head, (own - first)[:, None], own_bias, threshold, scale)
-            dy = load_part(dy_ptr, queries, width, columns, head_width)
-            dv = dot((probs * factor).to(dy.dtype), dy, dv, TILE)
-            d_probs = row_products(v_ptr, own, dy_ptr, queries, width, head_width, TILE) * factor
-            q = load_part(q_ptr, queries, width, columns, head_width)
-            dk = dot((probs * (d_probs - expected[None, :])).to(q.dtype), q, dk, TILE)
-        store_part(dk_ptr + shift, own, width, columns, head_width, dk * logit_scale)
-        store_part(dv_ptr + shift, own, width, columns, head_width, dv)
+    end = stop
+    while begin < stop:
+        own = span(begin, end, TILE.rows)
+        first, last = _sequence_bounds(offsets_ptr, sequences, own, count)
+        if tl.program_id(2) % 2 == 0:
+            bits = dropout_rows(key_ptr, row_ids_ptr, own, site, threshold)
+            lse = lookup(lse_ptr, own.to(tl.int64) * heads)
+            expected = _row_dots(dy_ptr, out_ptr, own, width, head_width, TILE)
+            dq = zeros(TILE)
+            for start in range(tl.min(first), end, TILE.rows):
+                keys = span(start, end, TILE.rows)
+                bias = lookup(bias_ptr, only_if(has_bias != 0, keys))[None, :]
+                visible = (keys[None, :] >= first[:, None]) & (keys[None, :] <= own[:, None])
+                products = row_products(q_ptr, own, k_ptr, keys, width, head_width, TILE)
+                probs = tl.exp(_logits(products, bias, visible, logit_scale) - lse[:, None])
+                d_probs = row_products(dy_ptr, own, v_ptr, keys, width, head_width, TILE)
+                if threshold > 0:
+                    index = keys[None, :] - first[:, None]
+                    d_probs *= _factor(bits[:, None], head, index, bias, threshold, scale)
+                k = load_part(k_ptr, keys, width, columns, head_width)
+                dq = dot((probs * (d_probs - expected[:, None])).to(k.dtype), k, dq, TILE)
+            done, begin, end = _next_part(dq, own, last, begin, end, stop)
+            store_part(dq_ptr + shift, done, width, columns, head_width, dq * logit_scale)
+        else:
+            own_bias = lookup(bias_ptr, only_if(has_bias != 0, own))[:, None]
+            dk = zeros(TILE)
+            dv = zeros(TILE)
+            reach = tl.max(last)
+            for start in range(begin, reach, TILE.rows):
+                queries = span(start, reach, TILE.rows)
+                lse = lookup(lse_ptr, queries.to(tl.int64) * heads)
+                expected = _row_dots(dy_ptr, out_ptr, queries, width, head_width, TILE)
+                visible = (own[:, None] >= 0) & (queries[None, :] >= own[:, None])
+                visible &= queries[None, :] < last[:, None]
+                products = row_products(k_ptr, own, q_ptr, queries, width, head_width, TILE)
+                probs = tl.exp(_logits(products, own_bias, visible, logit_scale) - lse[None, :])
+                factor = tl.full((TILE.rows, TILE.rows), 1.0, tl.float32)
+                if threshold > 0:
+                    bits = dropout_rows(key_ptr, row_ids_ptr, queries, site, threshold)
+                    factor = _factor(bits[None, :], head, (own - first)[:, None], own_bias, threshold, scale)
+                dy = load_part(dy_ptr, queries, width, columns, head_width)
+                dv = dot((probs * factor).to(dy.dtype), dy, dv, TILE)
+                d_probs = row_products(v_ptr, own, dy_ptr, queries, width, head_width, TILE) * factor
+                q = load_part(q_ptr, queries, width, columns, head_width)
+                dk = dot((probs * (d_probs - expected[None, :])).to(q.dtype), q, dk, TILE)
+            done, begin, end = _next_part(dk + dv, own, last, begin, end, stop)
+            store_part(dk_ptr + shift, done, width, columns, head_width, dk * logit_scale)
+            store_part(dv_ptr + shift, done, width, columns, head_width, dv)
 
 
 @kernel

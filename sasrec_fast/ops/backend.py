@@ -91,7 +91,7 @@ class Backend(Layers):
         filled = (packed.offsets[1:] > packed.offsets[:-1])[:, None]
         if not packed.items.shape[0]:
             return weights.items.new_zeros(filled.shape[0], config.dim)
-        return self._network(weights, config, packed, None, last_only=True) * filled
+        return torch.where(filled, self._network(weights, config, packed, None, last_only=True), 0)
 
     def searcher(self, weights: Weights, config: SASRecConfig, table: Tensor) -> "Searcher":
         """For a model that no longer changes: top-k for one history, with the least overhead there is."""

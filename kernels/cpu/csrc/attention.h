@@ -2,6 +2,9 @@
 //
 // Queries are in lanes and keys in rows, so a softmax needs no sums across lanes. A panel of queries meets
 // all of its keys at once, which takes memory linear in length, and only the blocks on or below the diagonal.
+//
+// Short sequences share a vector, and give each other's keys a weight of zero. Zero times a NaN is a NaN, so a
+// pass whose result is not finite runs again with every sequence on its own.
 #pragma once
 
 #include "functions.h"
@@ -66,12 +69,44 @@ class Attention {
   Matrix forward(const Tile& tile, Matrix qkv, Matrix keyed = {}) {
     folded = bool(keyed);
     q = qkv, k = folded ? keyed : qkv.from(heads * size), v = folded ? keyed : qkv.from(2 * heads * size);
-    cut_into_segments(tile);
+    cut_into_segments(tile, LANES);
     if (tile.purpose == Purpose::replay) return {};
+    if (tile.purpose == Purpose::training) reserve_weights(tile);
+    return attend(tile);
+  }
+
+  // The gradients of q, k and v, stacked, in new scratch. If folded, k's and v's are summed.
+  Matrix backward(const Tile& tile, Matrix dout) const {
+    const int parts = folded ? 1 : 2, dim = heads * size;
+    const Matrix dqkv = tile.matrix((1 + parts) * dim);
+    clear_spare_lanes(tile, dqkv, (1 + parts) * dim);
+    const Weights* next = kept;
+    FiniteCheck check;
+    for_heads([&](const Segment& segment, int head) {
+      const Arena::Scope scope(tile.arena);
+      const Matrix dk = Matrix::zeros(tile.arena, parts * size, segment.vectors | 1);
+      const Matrix dv = folded ? dk : dk.from(size);
+      for_panels(segment, head, [&](const Panel& panel) {
+        const Arena::Scope panel_scope(tile.arena);
+        const Weights weights = kept ? *next++ : take_weights(tile, panel);
+        if (!kept) weigh(tile, panel, weights, {}, nullptr);
+        backward_panel(tile, panel, weights, dout, dqkv, dk, dv, check);
+      });
+      for (int part = 0; part < parts; ++part) {
+        for (int c = 0; c < segment.vectors; ++c)
+          copy_out(dqkv.from((1 + part) * dim + head * size), size, segment, c, dk.from(part * size, c),
+                   splat(1), check);
+      }
+    });
+    return may_have_spread(tile, check) ? apart(tile).backward(tile, dout) : dqkv;
+  }
+
+ private:
+  Matrix attend(const Tile& tile) const {
     const Matrix out = tile.matrix(heads * size + folded);
     clear_spare_lanes(tile, out, heads * size + folded);
-    if (tile.purpose == Purpose::training) reserve_weights(tile);
     const Weights* next = kept;
+    FiniteCheck check;
     for_heads([&](const Segment& segment, int head) {
       for_panels(segment, head, [&](const Panel& panel) {
         const Arena::Scope scope(tile.arena);
@@ -82,49 +117,35 @@ class Attention {
         mix_rows(tile, panel, mixed, v, used);
         for (int c = 0; c < panel.vectors; ++c) {
           copy_out(out.from(head * size), size + folded, segment, panel.first + c, mixed.from(0, c),
-                   weights.inverse_sums[c] * dropout.scale);
+                   weights.inverse_sums[c] * dropout.scale, check);
         }
       });
     });
-    return out;
+    return may_have_spread(tile, check) ? apart(tile).attend(tile) : out;
   }
 
-  // The gradients of q, k and v, stacked, in new scratch. If folded, k's and v's are summed.
-  Matrix backward(const Tile& tile, Matrix dout) const {
-    const int parts = folded ? 1 : 2, dim = heads * size;
-    const Matrix dqkv = tile.matrix((1 + parts) * dim);
-    clear_spare_lanes(tile, dqkv, (1 + parts) * dim);
-    const Weights* next = kept;
-    for_heads([&](const Segment& segment, int head) {
-      const Arena::Scope scope(tile.arena);
-      const Matrix dk = Matrix::zeros(tile.arena, parts * size, segment.vectors | 1);
-      const Matrix dv = folded ? dk : dk.from(size);
-      for_panels(segment, head, [&](const Panel& panel) {
-        const Arena::Scope panel_scope(tile.arena);
-        const Weights weights = kept ? *next++ : take_weights(tile, panel);
-        if (!kept) weigh(tile, panel, weights, {}, nullptr);
-        backward_panel(tile, panel, weights, dout, dqkv, dk, dv);
-      });
-      for (int part = 0; part < parts; ++part) {
-        for (int c = 0; c < segment.vectors; ++c)
-          copy_out(dqkv.from((1 + part) * dim + head * size), size, segment, c, dk.from(part * size, c),
-                   splat(1));
-      }
-    });
-    return dqkv;
+  bool may_have_spread(const Tile& tile, FiniteCheck check) const {
+    return segment_count < tile.sequences && check.failed();
   }
 
- private:
+  Attention apart(const Tile& tile) const {
+    Attention alone = *this;
+    alone.kept = nullptr;
+    alone.cut_into_segments(tile, -1);
+    return alone;
+  }
+
   float logit_scale() const { return 1 / std::sqrt(float(size)); }
 
   // A key that stands for many is exempt from dropout, and so from its scale.
   bool exempt(const Segment& segment, int key) const { return key_bias && key_bias[segment.first + key] > 0; }
 
-  void cut_into_segments(const Tile& tile) {
-    segments = tile.arena.take<Segment>(tile.sequences);
+  // Sequences share a segment for as long as they have at most `room` tokens together.
+  void cut_into_segments(const Tile& tile, int room) {
+    segments = tile.arena.take<Segment>(tile.sequences), segment_count = 0;
     for (int s = 0; s < tile.sequences;) {
       Segment segment{Ints{}, tile.offsets[s], 0, 0};
-      for (++s; s < tile.sequences && tile.offsets[s + 1] - segment.first <= LANES; ++s) {
+      for (++s; s < tile.sequences && tile.offsets[s + 1] - segment.first <= room; ++s) {
         const int start = tile.offsets[s] - segment.first;
         segment.starts = lane_numbers() >= start ? start + Ints{} : segment.starts;
       }
@@ -194,9 +215,12 @@ class Attention {
   }
 
   static void copy_out(Matrix target, int rows, const Segment& segment, int vector, Matrix column,
-                       Floats scale) {
+                       Floats scale, FiniteCheck& check) {
     const int token = segment.first + segment.begin(vector), count = segment.count(vector);
-    for (int f = 0; f < rows; ++f) store_first(target.floats(f) + token, column[f][0] * scale, count);
+    FiniteCheck own = check;  // which no store can reach, so it stays in a register
+    for (int f = 0; f < rows; ++f)
+      store_first(target.floats(f) + token, own.see(column[f][0] * scale), count);
+    check = own;
   }
 
   // products[key][query] = x[key] . lanes[query], plus shift[query] if there is one
@@ -263,7 +287,7 @@ class Attention {
   }
 
   void backward_panel(const Tile& tile, const Panel& panel, Weights weights, Matrix dout, Matrix dq,
-                      Matrix dk, Matrix dv) const {
+                      Matrix dk, Matrix dv, FiniteCheck& check) const {
     const Segment& segment = panel.segment;
     const Matrix dlogits = take_pairs(tile, panel);
     // The logits' scale goes in here, and so reaches the gradients of both queries and keys.
@@ -306,7 +330,7 @@ class Attention {
     const Matrix mixed = upstream;  // which is done with, and in cache
     mix_rows(tile, panel, mixed, k, dlogits);
     for (int c = 0; c < panel.vectors; ++c)
-      copy_out(dq.from(panel.head * size), size, segment, panel.first + c, mixed.from(0, c), splat(1));
+      copy_out(dq.from(panel.head * size), size, segment, panel.first + c, mixed.from(0, c), splat(1), check);
     const auto add_over_queries = [&](Matrix sums, Matrix x, Matrix by_key) {
       for (int c = 0; c < panel.vectors; ++c) {
         const int query = segment.begin(panel.first + c), block = c ? panel.first + c : 0;

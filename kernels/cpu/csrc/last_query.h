@@ -9,6 +9,24 @@
 
 namespace sasrec {
 
+// pooled[head] = the sum of `keys` by weights[head], which are zero but for tokens first..first + length.
+inline void pool(Arena& arena, float* pooled, Matrix weights, int heads, Matrix keys, int dim, int first,
+                 int length) {
+  const int vectors = vectors_for(first + length);
+  const auto sum_up = [&](Matrix rows) {
+    std::fill_n(pooled, Index(heads) * dim, 0.f);
+    add_dots_with<Fp32Math>({pooled, dim}, weights, heads, rows, dim, vectors);
+  };
+  sum_up(keys);
+  FiniteCheck check;
+  for_vectors(Index(heads) * dim, [&](Index f, int count) { check.see(load_first(pooled + f, count)); });
+  if (!check.failed()) return;
+  // It may be a neighbour's NaN, which a weight of zero lets through.
+  const Matrix own = Matrix::zeros(arena, dim, vectors);
+  for (int f = 0; f < dim; ++f) std::copy_n(keys.floats(f) + first, length, own.floats(f) + first);
+  sum_up(own);
+}
+
 // `last` has a token for each of the tile's sequences, and `queried` is its. `keyed` is the tile's.
 inline Matrix attend_last(const Tile& tile, const Tile& last, const Affine& qkv, int heads, Matrix queried,
                           Matrix keyed, const float* key_bias) {
@@ -20,7 +38,7 @@ inline Matrix attend_last(const Tile& tile, const Tile& last, const Affine& qkv,
     last.multiply(folded.from(head * dim), keys, q.from(head * size), {dim, size, last.vectors});
   }
 
-  float* const pooled = tile.arena.zeros<float>(Index(tile.sequences) * heads * dim);
+  float* const pooled = tile.arena.take<float>(Index(tile.sequences) * heads * dim);
   const float scale = LOG2_E / std::sqrt(float(size));
   for (int s = 0; s < tile.sequences; ++s) {
     const Arena::Scope scope(tile.arena);
@@ -45,7 +63,7 @@ inline Matrix attend_last(const Tile& tile, const Tile& last, const Affine& qkv,
       const float inverse = 1 / sum_lanes(sum);
       for (int v = 0; v < vectors; ++v) row[v] *= inverse;
     }
-    add_dots_with<Fp32Math>({pooled + Index(s) * heads * dim, dim}, weights, heads, keys, dim, vectors);
+    pool(tile.arena, pooled + Index(s) * heads * dim, weights, heads, keys, dim, from % LANES, length);
   }
 
   last.from_tokens(folded, heads * dim, [&](Index s, Index f, int count) {

@@ -190,6 +190,14 @@ ALWAYS_INLINE float sum_lanes(Floats x) {
   return sum_each(copies)[0];
 }
 
+// Notes whether any vector that it is shown holds a NaN or an infinity.
+struct FiniteCheck {
+  Words bits = {};  // of zeros, or of a NaN
+
+  ALWAYS_INLINE Floats see(Floats x) { return bits |= Words(x * 0), x; }
+  bool failed() const { return sum_lanes(Floats(bits)) != 0; }
+};
+
 // Calls body(first, count) on each vector's worth of 0..n.
 template <class Body>
 ALWAYS_INLINE void for_vectors(Index n, Body body) {
