@@ -1,13 +1,12 @@
 """Flags that several commands share."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from ..config import BACKENDS
-from ..errors import InputError
+from ..data.text import decoded
 
 if TYPE_CHECKING:
     from ..recommender import Recommender
@@ -76,13 +75,9 @@ def load_model(
     return model
 
 
-def listed(items: tuple[str, ...], file: str | None) -> list[str] | None:
+def listed(items: tuple[str, ...], file: str | None, encoding: str | None = None) -> list[str] | None:
     """The ids of a repeated flag and of its file; None if neither was given."""
     if file is None:
         return list(items) or None
-    content = Path(file).read_bytes()
-    try:
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{file} is not UTF-8 text with one id a line") from error
-    return [*items, *filter(None, map(str.strip, text.splitlines()))]
+    with open(file, "rb") as stream, decoded(stream, file, encoding) as text:
+        return [*items, *filter(None, map(str.strip, text))]

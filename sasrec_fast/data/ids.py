@@ -1,12 +1,13 @@
 """The user's own ids, which are text, and the rows that stand for them."""
 
+import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +19,10 @@ from .histories import gather_runs, offsets_of
 _DICT_LIMIT = 200_000
 _BLOCK = 1 << 16
 PADDING = " \t\n\r\0\xa0\u3000\u200b"  # trimmed from both ends of an id
+GUEST = " guest "  # starts a guest's id. No id that is read starts with a space, so none can be the same
+_FLOAT = re.compile(r"(?!\d{1,3}[.,]000$)(-?[0-9]+)[.,]0+")  # 17.000 may be seventeen thousand
+
+Value = TypeVar("Value")
 
 
 def id_text(value: object) -> str:
@@ -33,10 +38,14 @@ def id_text(value: object) -> str:
     return str(value)
 
 
-def _as_read(text: str) -> str:
-    """How the reader may have stored this id: trimmed, with accents composed, and 17850.0 as 17850."""
-    text = text.strip(PADDING)
-    return text[:-2] if text.endswith(".0") and text[:-2].isdigit() else unicodedata.normalize("NFC", text)
+def as_read(text: str) -> str:
+    """An id's one spelling: trimmed, with accents composed (macOS splits them), and 17850.0 as 17850."""
+    return _whole(unicodedata.normalize("NFC", text.strip(PADDING)))
+
+
+def _whole(text: str) -> str:
+    number = _FLOAT.fullmatch(text)
+    return number[1] if number else text
 
 
 class Ids:
@@ -108,15 +117,29 @@ class Ids:
         return self._decode(index)
 
     def rows(self, texts: Iterable[object]) -> np.ndarray:
-        """The row of each id, or `first - 1` where it is unknown. int32"""
+        """The row of each id, or `first - 1` where it is unknown. 17850 and 17850.0 find each other. int32"""
         names = [text if type(text) is str else id_text(text) for text in texts]
         rows = self._search(names)
-        if isinstance(texts, Ids):  # spelt as they were read, and distinct: two must not meet in one row
+        unknown = np.flatnonzero(rows < self.first).tolist()
+        if not unknown:
             return rows
-        for place in np.flatnonzero(rows < self.first).tolist():
-            if (spelling := _as_read(names[place])) != names[place]:
-                rows[place] = self._search([spelling])[0]
+        # The texts of other Ids are spelt as they were read, and distinct: two must not meet in one row.
+        distinct = isinstance(texts, Ids)
+        spellings = [(_whole if distinct else as_read)(names[place]) for place in unknown]
+        taken = set(rows.tolist()) if distinct else set()
+        for place, spelling, row in zip(unknown, spellings, self._search(spellings).tolist(), strict=True):
+            row = row if row >= self.first else self._floats.get(spelling, row)
+            if row not in taken:
+                rows[place] = row
+            if distinct:
+                taken.add(row)
         return rows
+
+    def keyed(self, values: Mapping[Any, Value]) -> dict[str, Value]:
+        """The values whose keys are known here, under the spelling that they have here."""
+        rows = self.rows(values)
+        known = (value for value, row in zip(values.values(), rows, strict=True) if row >= self.first)
+        return dict(zip(self.texts(rows[rows >= self.first]), known, strict=True))
 
     def take(self, rows: np.ndarray) -> "Ids":
         """The ids in these distinct rows, numbered afresh."""
@@ -156,6 +179,13 @@ class Ids:
     @cached_property
     def _dict(self) -> dict[str, int]:
         return {text: row for row, text in enumerate(self, self.first)}
+
+    @cached_property
+    def _floats(self) -> dict[str, int]:
+        """The rows of ids that are held as 17850.0, as some stored models and prepared logs have them."""
+        marks = np.flatnonzero(np.isin(self.utf8[:-1], list(b".,")) & (self.utf8[1:] == ord("0")))
+        index = np.searchsorted(self.offsets, marks, side="right") - 1
+        return dict(zip(map(_whole, self._decode(index)), (index + self.first).tolist(), strict=True))
 
     @cached_property
     def _hashes(self) -> tuple[np.ndarray, np.ndarray]:

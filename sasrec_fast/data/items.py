@@ -16,10 +16,12 @@ class ItemInfo:
     categories: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
 
-def read_items(source: Any) -> ItemInfo:
+def read_items(source: Any, *, encoding: str | None = None) -> ItemInfo:
     """Reads a file or table, in any format that a log may have, with an item id and a title or categories."""
     from .reading.catalogue import read_catalogue
 
     if download := downloads.by_name(source):
-        source = downloads.fetch(download) / download.items
-    return ItemInfo(*read_catalogue(local_path(source) if isinstance(source, str | os.PathLike) else source))
+        source, encoding = downloads.fetch(download) / download.items, "latin-1"  # as GroupLens wrote them
+    if isinstance(source, str | os.PathLike):
+        source = local_path(source)
+    return ItemInfo(*read_catalogue(source, encoding))

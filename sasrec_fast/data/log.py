@@ -8,7 +8,7 @@ import numpy as np
 
 from .dates import TICKS
 from .histories import BLOCK_EVENTS, Histories, offsets_of
-from .ids import Ids
+from .ids import GUEST, Ids
 from .storage import IN_MEMORY, Storage
 
 
@@ -78,6 +78,12 @@ class Log:
 
     def counts(self, step: str) -> Counts:
         return Counts(step, self.histories.events, len(self.users), len(self.items))
+
+    @property
+    def guests(self) -> np.ndarray:
+        """Which users are one order or session of somebody unknown, and so no customer. [users] bool"""
+        starts = np.append(self.users.utf8, np.uint8(0))[self.users.offsets[:-1]]
+        return starts == ord(GUEST[0])
 
     @cached_property
     def fingerprint(self) -> str:

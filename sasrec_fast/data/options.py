@@ -22,12 +22,15 @@ class ReadOptions:
     item_col: str | None = None
     time_col: str | None = None  # "none" takes the order of rows; "a,b" sorts by a, then b
     rating_col: str | None = None
+    quantity_col: str | None = None  # a row with a negative quantity is a return; "none" keeps those
+    guest_col: str | None = None  # the order or session of a row with no user; "none" drops such rows
+    sheet: str | None = None  # of a workbook; "a,b" reads two
     delimiter: str | None = None
     header: bool | None = None
     encoding: str | None = None
     date_order: str = "auto"
     time_format: str | None = None  # as for datetime.strptime
-    literal_ids: bool = False  # "NA", "null" and the like are ids, and only an empty cell lacks one
+    literal_ids: bool | None = None  # whether "NA", "null" and the like are ids: always, never, or as items
     skip_bad_rows: bool = False  # count and drop broken rows instead of stopping at the first
     shuffle_ties: int | None = None  # a seed; otherwise events with one time keep the file's order
 

@@ -26,9 +26,12 @@ _PAPER_LEAST_EVENTS = 5
 LATER_FILTERS = ("drop_repeats", "min_user_events", "min_item_events", "min_count_mode")
 
 
-def read_log(source: Any, options: ReadOptions | None = None) -> Log:
-    """Reads a file, folder, archive, prepared log, "ml-1m" or "ml-100k", or a table."""
-    return _read(source, options or ReadOptions(), IN_MEMORY)
+def read_log(source: Any, options: ReadOptions | None = None, *, held_out: bool = False) -> Log:
+    """Reads a file, folder, archive, prepared log, "ml-1m" or "ml-100k", or a table.
+
+    In a `held_out` file, a column of earlier items repeats the training events, and is left out.
+    """
+    return _read(source, options or ReadOptions(), IN_MEMORY, held_out)
 
 
 def check_outside(source: Any, out: str | Path | None) -> None:
@@ -107,7 +110,7 @@ def local_path(source: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(source))
 
 
-def _read(source: Any, options: ReadOptions, storage: Storage) -> Log:
+def _read(source: Any, options: ReadOptions, storage: Storage, held_out: bool = False) -> Log:
     if download := downloads.by_name(source):
         source = downloads.fetch(download) / download.events
         options = replace(
@@ -127,4 +130,4 @@ def _read(source: Any, options: ReadOptions, storage: Storage) -> Log:
 
     from .reading.reader import read_events
 
-    return filtered(read_events(source, options, storage), options, storage)
+    return filtered(read_events(source, options, storage, held_out), options, storage)

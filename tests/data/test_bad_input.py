@@ -47,7 +47,7 @@ def test_a_broken_json_line(row, load, block_sizes):
 
 
 def test_rows_that_lack_something_are_counted(load, block_sizes):
-    log = load(GOOD + ",b,2\nNA,b,Total\n,,\nu,null,3\nu,b,\nuser,item,time\n")
+    log = load(GOOD + ",b,2\nNA,b,Total\n,,\nu,\\N,3\nu,b,\nuser,item,time\n")
     dropped = {drop.reason: (drop.rows, drop.first.split()[-1]) for drop in log.report.dropped}
     assert dropped == {
         "no user": (2, "10"),
@@ -69,10 +69,11 @@ def test_rows_that_lack_something_are_counted(load, block_sizes):
         (gzip.compress(GOOD.encode())[:-9], "damaged or cut off"),
         (b"PAR1 and no more", "damaged or cut off"),
         (b"PK\x03\x04 and no more", "damaged or cut off"),
-        (bytes(range(256)), "is not text"),
-        (b"\xd0\xcf\x11\xe0", "spreadsheet"),
+        (bytes(range(256)), "is not utf-8 text"),
+        (bytes(range(32)), "is not text"),
+        (b"\xd0\xcf\x11\xe0", "is damaged, or is not a workbook"),
         (b"<!DOCTYPE html>", "web page"),
-        ("user,item\nu,é\n".encode() + b"u,\xe9\n", "line 3: not valid UTF-8"),
+        ("user,item\nu,é\n".encode() + b"u,\xe9\n", r"is not utf-8 text: see .*u,\\xe9"),
         (GOOD.encode("utf-16")[:-1], "cut off"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -73,10 +73,6 @@ def test_a_misspelt_choice_is_refused_with_the_nearest():
         ReadOptions(format="parket")
 
 
-def test_ids_lose_a_float_ending_only_if_all_have_it(read):
-    assert read("user,item\n17850.0,1.0\n17850.0,1\n") == {"17850": ["1.0", "1"]}
-
-
 def test_ids_that_a_spreadsheet_rounded_are_pointed_out(load):
     assert "4.00638E+12 looks rounded" in load("user,item\nu,4.00638E+12\n").report.notes[0]
 
@@ -94,7 +90,10 @@ def test_ids_that_a_spreadsheet_rounded_are_pointed_out(load):
         ),
         ("order_id,sku\n1,2", "each order_id is a history"),
         ("user,items\n1,a b\n2,b c\n3,a", "--format sequences"),
-        ("user,item\nnan,a\nu,None\nu,b", "'None', 'nan' means that there is none"),
+        ("user,item\nnan,1\nu,None\nu,2", "'None', 'nan' means that there is none"),
+        ("user,item\nu,None\nu,b", "'None' is taken as an item"),
+        ("user,item\nu,7.0\nu,b", "7.0 is read as 7"),
+        ("user,item,order_id\nu,a,1\n,b,2\n,b,3", "2 guests' histories, one for each order_id"),
     ],
 )
 def test_a_choice_that_may_be_wrong_is_pointed_out(content, note, load):
@@ -103,10 +102,6 @@ def test_a_choice_that_may_be_wrong_is_pointed_out(content, note, load):
 
 def test_a_year_last_date_is_read_by_its_pattern(read):
     assert read("user,item,date\nu,b,01022024\nu,a,30012024", time_format="%d%m%Y") == {"u": ["a", "b"]}
-
-
-def test_literal_ids_keep_the_words_for_missing(read):
-    assert read("user,item\nnan,NA\nnan,\nnan,null\n", literal_ids=True) == {"nan": ["NA", "null"]}
 
 
 @pytest.mark.parametrize(

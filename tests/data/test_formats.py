@@ -52,6 +52,7 @@ def json_lines(records):
     return "".join(json.dumps(record) + "\n" for record in records)
 
 
+UNICODE = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 SAVED = {
     **{
         f"{d!r}{', no header' * (not h)}": text(d, h)
@@ -82,10 +83,7 @@ SAVED = {
     "inch marks": text(header=(*NAMES, "note"), rows=[(*row, '5" screen') for row in ROWS]),
     "joined files": "\ufeff" + text(rows=ROWS[:2]) + "\ufeff" + text(rows=ROWS[2:]),
     "decomposed accents": text().replace("é", "e\u0301"),
-    **{
-        name: text().encode(name)
-        for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "latin-1")
-    },
+    **{name: ("\ufeff" + text()).encode(name) for name in UNICODE},
     "gzip": gzip.compress(text().encode()),
     "bzip2": bz2.compress(text().encode(), 1),
     "xz": lzma.compress(text().encode()),
@@ -162,11 +160,6 @@ def test_ids_that_floats_have_rounded_are_refused():
         read_log({"user": np.array([2**24 + 2, 5], np.float32), "item": [1, 2]})
 
 
-def test_a_late_latin_1_letter(read):
-    rows = "user,item\n" + "a,x\n" * 70_000 + "b,café\n"
-    assert read(rows.encode("latin-1"))["b"] == ["café"]
-
-
 def test_options_settle_what_cannot_be_guessed(read, write, by_user):
     assert read(
         "кто~что\nя~чай\n".encode("cp1251"), encoding="cp1251", delimiter="~", user_col="кто", item_col="2"
@@ -188,7 +181,7 @@ REAL = {
     "raw/amazon-ratings-no-header.csv": (5_000, 4_929, 299),
     "raw/amazon-reviews.jsonl": (3_176, 406, 31),
     "raw/diginetica-views.csv": (12_391, 2_986, 7_139),
-    "raw/online-retail.csv.gz": (541_909 - 135_080, 4_372, 3_684),
+    "raw/online-retail.csv.gz": (541_909 - 10_624, 4_339 + 2_192, 3_941),  # returns; guests' invoices
 }
 
 
@@ -311,3 +304,36 @@ def test_what_single_quotes_may_hold(read):
     assert read("user,item\n" + "".join(f"u,{cell}\n" for cell in items)) == {"u": list(items.values())}
     assert read("user,item\nu,a\nu,b\nu,'mug, red'\n") == {"u": ["a", "b", "mug, red"]}
     assert read("user,item\n'007,'tis\n'007,rockin'\n") == {"'007": ["'tis", "rockin'"]}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "user_id=ann%20lee/p.csv": "item,ts\nb,2\na,1\n",
+            "user_id=__HIVE_DEFAULT_PARTITION__/p.csv": "item,ts\nc,1\n",
+        },
+        {"user_id=ann lee/p.csv": "item_id\na\nb\n"},
+        {"user_id=ann lee/p.csv": "b,1700000002\na,1700000001\n"},
+        {"user_id=other/p.csv": "user_id,item\nann lee,a\nann lee,b\n"},
+        {f"user=ann lee/item={item}/p.parquet": parquet({"ts": [ts]}) for item, ts in (("b", 2), ("a", 1))},
+        {
+            "shop=1/day=2024-02-01/p.parquet": parquet({"user": ["ann lee"], "item": ["b"]}),
+            "shop=2/day=2024-01-31/p.jsonl": '{"user": "ann lee", "item": "a"}',
+        },
+        {
+            "shop=1/year=2024/month=2/day=1/p.csv": "user,item\nann lee,b\n",
+            "shop=2/year=2024/month=1/day=31/p.csv": "user,item\nann lee,a\n",
+        },
+        {
+            "dt=2024-03-01/p.csv": "user,item,bought\nann lee,b,2024-01-14\n",
+            "dt=2024-03-02/p.csv": "user,item,bought\nann lee,a,2024-01-13\n",
+        },
+    ],
+    ids=["user", "one column", "no header", "in both", "item", "day", "date in pieces", "day of the export"],
+)
+def test_a_value_in_a_folders_name_is_a_column(files, write, tmp_path, by_user):
+    for name, content in files.items():
+        write(content, f"lake/{name}")
+    for source in (tmp_path / "lake", write(zipped(**files), "lake.zip")):
+        assert by_user(read_log(source)) == {"ann lee": ["a", "b"]}

@@ -48,3 +48,23 @@ def test_a_customers_name_is_never_a_title(write):
 
 def test_an_unknown_header_does_not_stop_titles(write):
     assert read_items(write("Artikel;Titel\nA1;Tee\nA2;Kaffee\n")).titles["A1"] == "Tee"
+
+
+def test_the_commonest_title_and_categories_count(write, block_sizes):
+    rows = ["1,mailout,Post", *["1,Mug,Kitchen"] * 2, *["1,,", "1,NA,NA"] * 3, "2,First,", "2,Second,"]
+    items = read_items(write("\n".join(["item,title,category", *rows])))
+    assert (items.titles, items.categories) == ({"1": "Mug", "2": "First"}, {"1": ("Kitchen",)})
+
+
+def test_a_real_log_as_its_own_items_file(real_file):
+    titles = read_items(real_file("data/raw/online-retail.csv.gz")).titles
+    assert titles["23203"] == "JUMBO BAG VINTAGE DOILY" and "mailout" not in map(
+        titles.get, ("23202", "23203")
+    )
+
+
+@pytest.mark.parametrize("title", ["Mug, red\nlarge", "Mug\nred, large", "a,b,c\n\nd,e,f\n# g"])
+@pytest.mark.parametrize(("header", "end"), [("item,title\n", ""), ("item,title,genres\n", ",x"), ("", "")])
+def test_a_title_may_hold_commas_and_line_breaks(title, header, end, write, block_sizes):
+    content = f'{header}1,"{title}"{end}\n2,Tea{end}\n3,"{title}"{end}\n'
+    assert read_items(write(content)).titles == {"1": title, "2": "Tea", "3": title}

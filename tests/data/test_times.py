@@ -65,14 +65,14 @@ def test_usual_spellings(pattern, load, block_sizes):
     ]
 
 
-def test_day_and_month_are_not_guessed(read):
-    content = timed("01/02/2024", "02/01/2024")
-    with pytest.raises(
-        InputError, match=r"(?s)'01/02/2024'.* is ambiguous.*--date-order dmy or --date-order mdy"
-    ):
+@pytest.mark.parametrize("mark", "/.-")
+def test_day_and_month_are_not_guessed(mark, read):
+    content = timed("01/02/2024", "02/01/2024").replace("/", mark)
+    with pytest.raises(InputError, match=r"(?s)'01.02.2024'.* is ambiguous.*order dmy or --date-order mdy"):
         read(content)
     assert read(content, date_order="mdy") == {"u": ["a", "b"]}
-    assert read(content, date_order="dmy") == read(content.replace("/", ".")) == {"u": ["b", "a"]}
+    assert read(content, date_order="dmy") == {"u": ["b", "a"]}
+    assert read(content + "u\tc\t12/31/2024\n".replace("/", mark)) == {"u": ["a", "b", "c"]}
 
 
 @pytest.mark.parametrize(

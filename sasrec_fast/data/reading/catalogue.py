@@ -1,10 +1,10 @@
 """A table of items: which columns hold the id, the title and the categories."""
 
 import re
-import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -14,7 +14,7 @@ from .columns import USUAL_NAMES, simplified
 from .layout import UnclearHeaderError
 from .reader import Consumer, Result, with_sources
 from .source import Ledger, Source
-from .values import MISSING, as_text
+from .values import MARKS, MISSING, as_text, respelt
 
 _ID = (*USUAL_NAMES["item"][:2], {"item", "id", "parentasin"})
 _TITLE = (
@@ -29,30 +29,24 @@ _HEADER_WORD = re.compile(r"(item|product|movie)?(title|name|description|categor
 _CATEGORY = ("genres?$", "^categor(y|ies)$", "categor", "^(class|department|type|tags)$")
 
 Catalogue = tuple[dict[str, str], dict[str, tuple[str, ...]]]
+Value = TypeVar("Value")
 
 
-def read_catalogue(data: Any) -> Catalogue:
-    """Titles and categories by id. Of several rows for one item, the first with a value counts."""
+def read_catalogue(data: Any, encoding: str | None) -> Catalogue:
+    """Titles and categories by id. Of several rows for one item, the commonest value counts."""
 
     def consume(sources: Iterator[Source], ledger: Ledger, _: object) -> Catalogue:
-        titles: dict[str, str] = {}
-        categories: dict[str, tuple[str, ...]] = {}
+        titles: Counter[tuple[str, str]] = Counter()
+        categories: Counter[tuple[str, tuple[str, ...]]] = Counter()
         for source in sources:
-            item, title, category = _columns(source)
-            # The id comes twice, since a list in second place would be taken for a user's history.
-            for chunk in source.chunks(
-                [item, item, item if title is None else title, item if category is None else category]
-            ):
-                ids = [_id(text) for text in as_text(chunk.columns[0], source.names[item]).to_pylist()]
-                names = as_text(chunk.columns[2], "title").to_pylist()
-                for key, name, kinds in zip(ids, names, _lists(chunk.columns[3]), strict=True):
-                    if key not in MISSING and name and title is not None:
-                        titles.setdefault(key, name)
-                    if key not in MISSING and kinds and category is not None:
-                        categories.setdefault(key, kinds)
-        if all(re.fullmatch(r"\d+\.0", key) for key in (*titles, *categories)):  # as the log's ids are read
-            return {key[:-2]: v for key, v in titles.items()}, {key[:-2]: v for key, v in categories.items()}
-        return titles, categories
+            roles = _columns(source)
+            for chunk in source.chunks(roles):
+                ids = respelt(as_text(chunk.columns["id"], source.names[roles["id"]])).to_pylist()
+                if "title" in roles:
+                    titles.update(zip(ids, as_text(chunk.columns["title"], "title").to_pylist(), strict=True))
+                if "category" in roles:
+                    categories.update(zip(ids, _lists(chunk.columns["category"]), strict=True))
+        return _commonest(titles), _commonest(categories)
 
     def starts_with_names(sources: Iterator[Source], *_: object) -> bool:
         first = next(sources)
@@ -60,22 +54,27 @@ def read_catalogue(data: Any) -> Catalogue:
         return not first.has_header and any(map(_HEADER_WORD.fullmatch, cells))
 
     # In a table of words alone, only the names themselves show that the first row is a header.
-    header = isinstance(data, Path) and data.is_file() and _read(data, None, starts_with_names)
+    header = isinstance(data, Path) and data.is_file() and _read(data, None, encoding, starts_with_names)
     try:
-        return _read(data, header or None, consume)
+        return _read(data, header or None, encoding, consume)
     except InputError as error:  # the flags for reading DATA do not reach this file
         raise InputError(re.sub(r", or drop such rows with --skip-bad-rows$", "", str(error))) from None
 
 
-def _read(data: Any, header: bool | None, consume: Consumer[Result]) -> Result:
+def _read(data: Any, header: bool | None, encoding: str | None, consume: Consumer[Result]) -> Result:
     try:
-        return with_sources(data, ReadOptions(header=header), consume)
+        return with_sources(data, ReadOptions(header=header, encoding=encoding), consume, _columns)
     except UnclearHeaderError:  # taken for data, a header only gives a title to an item that no log has
-        return with_sources(data, ReadOptions(header=False), consume)
+        return with_sources(data, ReadOptions(header=False, encoding=encoding), consume, _columns)
 
 
-def _id(text: str) -> str:
-    return unicodedata.normalize("NFC", text)
+def _commonest(counts: Counter[tuple[str, Value]]) -> dict[str, Value]:
+    """The first of equals. A word such as NA counts only for an item that has nothing else."""
+    chosen: dict[str, Value] = {}
+    for item, value in sorted(counts, key=lambda pair: (pair[1] in MISSING, -counts[pair])):
+        if value and item not in MARKS:
+            chosen.setdefault(item, value)
+    return chosen
 
 
 def _lists(column: pa.Array) -> Iterator[tuple[str, ...]]:
@@ -85,9 +84,9 @@ def _lists(column: pa.Array) -> Iterator[tuple[str, ...]]:
         yield tuple(name for name in names if name not in MISSING and name != "(no genres listed)")
 
 
-def _columns(source: Source) -> tuple[int, int | None, int | None]:
+def _columns(source: Source) -> dict[str, int]:
     if not source.has_header:  # id, title and, as in MovieLens's movies.dat, perhaps genres
-        return 0, 1, 2 if len(source.names) == 3 else None
+        return {"id": 0, "title": 1} | ({"category": 2} if len(source.names) == 3 else {})
     names = [simplified(name) for name in source.names]
     item = next((index for tier in _ID for index, name in enumerate(names) if name in tier), 0)
 
@@ -108,4 +107,5 @@ def _columns(source: Source) -> tuple[int, int | None, int | None]:
             f"{source.name} has no column that looks like a title or a category.\n"
             f"  columns: {', '.join(source.names)}\n  call them item, title and category"
         )
-    return item, title, category
+    roles = {"id": item, "title": title, "category": category}
+    return {role: index for role, index in roles.items() if index is not None}

@@ -1,7 +1,5 @@
 """Numbers a stream of text ids, in memory that follows the distinct ids and not the rows."""
 
-import unicodedata
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,7 +7,7 @@ import pyarrow.compute as pc
 from ..ids import Ids
 from ..storage import Spool, Storage
 from .source import Ledger
-from .values import flags
+from .values import flags, respelt
 
 _LEAST_PENDING = 1 << 21
 
@@ -52,21 +50,11 @@ class Coder:
         return ids, rows if merged is None else rows[merged]
 
     def _tidied(self, ledger: Ledger) -> pa.Array:
-        texts = self.known
-        accented = ~flags(pc.string_is_ascii(texts))
-        if accented.any():  # macOS writes an accent as a character of its own
-            composed = [unicodedata.normalize("NFC", text) for text in texts.filter(accented).to_pylist()]
-            texts = pc.replace_with_mask(texts, pa.array(accented), pa.array(composed, texts.type))
-        rounded = texts.filter(pc.match_substring_regex(texts, r"^\d[.,]\d+E\+\d\d$"))
+        known, texts = self.known, respelt(self.known)
+        rounded = known.filter(pc.match_substring_regex(known, r"^\d[.,]\d+E\+\d\d$"))
         if len(rounded):
             ledger.note(f"the {self.name} {rounded[0]} looks rounded by a spreadsheet: ids may have merged")
-        floats = texts.filter(pc.ends_with(texts, ".0"))
-        whole = pc.utf8_slice_codeunits(floats, 0, -2)
-        if len(floats) == len(texts) and flags(pc.ascii_is_decimal(whole)).all():
-            ledger.note(f"every {self.name} was saved as a float: {floats[0]} is read as {whole[0]}")
-            return whole
-        if len(floats) and len(twins := whole.filter(pc.is_in(whole, texts))):
-            ledger.note(
-                f"{self.name} has both {twins[0]} and {twins[0]}.0; ids are text, so they are kept apart"
-            )
+        if (floats := flags(pc.and_(pc.not_equal(known, texts), pc.string_is_ascii(known)))).any():
+            example = int(floats.argmax())
+            ledger.note(f"{self.name}s were saved as floats: {known[example]} is read as {texts[example]}")
         return texts

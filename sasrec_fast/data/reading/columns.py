@@ -4,7 +4,6 @@ import difflib
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import lru_cache
 
 from ...errors import InputError
@@ -66,6 +65,16 @@ USUAL_NAMES: dict[str, tuple[frozenset[str], ...]] = {
         frozenset(("overall", "stars", "score", "bookrating", "rate")),
     ),
 }
+_QUANTITIES = (
+    *("quantity", "qty", "orderquantity", "orderqty", "quantityordered", "qtyordered", "quantitysold"),
+    *("itemquantity", "productquantity", "productqty", "lineitemquantity", "units", "unitssold"),
+    *("menge", "quantité", "quantite", "cantidad", "quantità", "quantidade"),
+)
+_OF_GUESTS = (
+    USUAL_NAMES["user"][-2],
+    _ids("order invoice basket cart receipt", "order invoice basket receipt"),
+    _ids("transaction"),
+)
 _SESSIONS, _WITHIN_DAY = USUAL_NAMES["user"][-2], USUAL_NAMES["time"][4]
 _DAYS = USUAL_NAMES["time"][3]
 _TIME_WORD = re.compile(r"time|date|epoch|^ts|(ed(at|on)|ts)$")
@@ -108,23 +117,17 @@ def is_moment(text: str) -> bool:
     return len(text) < 80 and bool(dates.moments(text))
 
 
-@dataclass(frozen=True)
-class Roles:
-    """Indices of columns. A second time column is a time of day, or settles ties in the first."""
+# From "user", "item" and any of TIMES, "rating", "quantity", "guest" and "history" to the index of a column.
+Roles = dict[str, int]
+TIMES = ("time", "second time")  # the second is a time of day, or settles ties in the first
 
-    user: int
-    item: int
-    times: tuple[int, ...]
-    rating: int | None
 
-    def indices(self) -> list[int]:
-        return [self.user, self.item, *self.times, *([] if self.rating is None else [self.rating])]
-
-    def describe(self, source: Source) -> dict[str, str]:
-        names = [name if source.has_header else f"column {name}" for name in source.names]
-        described = {"user": names[self.user], "item": names[self.item]}
-        described["time"] = ", then ".join(names[index] for index in self.times) or "row order"
-        return described | ({} if self.rating is None else {"rating": names[self.rating]})
+def describe(source: Source, roles: Roles) -> dict[str, str]:
+    names = {role: source.names[index] for role, index in roles.items() if role != "guest"}
+    if not source.has_header:
+        names |= {role: f"column {name}" for role, name in names.items() if name.isdigit()}
+    time = ", then ".join(names.pop(role) for role in TIMES if role in names) or "row order"
+    return {"user": names["user"], "item": names["item"], "time": time} | names
 
 
 def find_roles(source: Source, options: ReadOptions, ledger: Ledger) -> Roles:
@@ -133,8 +136,13 @@ def find_roles(source: Source, options: ReadOptions, ledger: Ledger) -> Roles:
         for role in ("user", "item", "rating")
     )
     times = _given_times(source, options.time_col)
-    taken = {user, item, rating, *(times or ())}
+    quantity, guest = (
+        None if _is_none(source, given) else named_column(source, given, flag)
+        for given, flag in ((options.quantity_col, "--quantity-col"), (options.guest_col, "--guest-col"))
+    )
+    taken = {user, item, rating, quantity, guest, *(times or ())}
     free = [index for index in range(len(source.names)) if index not in taken]
+    history = None
     if source.has_header:
         user = _user(source, free, ledger) if user is None else user
         item = usual_column(source, USUAL_NAMES["item"], free, "item") if item is None else item
@@ -142,20 +150,57 @@ def find_roles(source: Source, options: ReadOptions, ledger: Ledger) -> Roles:
             if index is None:
                 article = "an" if role == "item" else "a"
                 raise _refusal(source, f"has no column that looks like {article} {role} id.", role)
+        assert user is not None and item is not None
         free = [index for index in free if index not in (user, item)]
         times = _times(source, free, ledger) if times is None else times
         if rating is None and options.min_rating is not None:
             rating = usual_column(source, USUAL_NAMES["rating"], free, "rating")
+        if options.quantity_col is None:
+            quantity = _first_called(source, _QUANTITIES, free)
+        if options.guest_col is None:
+            guest = _guest(source, user, free)
+        stems = (simplified(source.names[item]), "item")
+        history = _first_called(source, [stem + end for stem in stems for end in ("list", "seq")], free)
     else:
+        folders = [index for index in free if index in source.from_folders]
+        user = usual_column(source, USUAL_NAMES["user"], folders, "user") if user is None else user
+        item = usual_column(source, USUAL_NAMES["item"], folders, "item") if item is None else item
+        free = [index for index in free if index not in folders]
         user, item, times, rating = _by_position(source, user, item, times, rating, free)
     if options.min_rating is not None and rating is None:
         raise _refusal(source, "has no column that looks like a rating, which --min-rating needs.", "rating")
     if times and options.time_format is None:
         _refuse_year_last(source, times[0])
-    assert user is not None and item is not None
     if user == item:
         raise InputError(f"the column {source.names[user]!r} cannot be both the user and the item")
-    return Roles(user, item, times, None if options.min_rating is None else rating)
+    rating = None if options.min_rating is None else rating
+    others = {"rating": rating, "quantity": quantity, "guest": guest, "history": history}
+    roles = {"user": user, "item": item, **dict(zip(TIMES, times, strict=False))}
+    return roles | {role: index for role, index in others.items() if index is not None}
+
+
+def _is_none(source: Source, given: str | None) -> bool:
+    return given is not None and str(given).lower() == "none" and given not in source.names
+
+
+def _first_called(source: Source, names: Iterable[str], free: list[int]) -> int | None:
+    return next((i for name in names for i in free if simplified(source.names[i]) == name), None)
+
+
+def _guest(source: Source, user: int, free: list[int]) -> int | None:
+    """A session or an order. A `visit_number` that counts each user's visits would join strangers."""
+    for index in (i for tier in _OF_GUESTS for i in free if simplified(source.names[i]) in tier):
+        rows = zip(source.sample[index], source.sample[user], strict=True)
+        pairs = {row for row in rows if MISSING.isdisjoint(row)}
+        if len({visit for visit, _ in pairs}) >= 0.9 * len(pairs):
+            return index
+    return None
+
+
+def are_numbers(values: list[str]) -> bool:
+    """Whether there are values, and all are numbers."""
+    present = _present(values, len(values))
+    return bool(present) and all(re.fullmatch(r"-?\d+([.,]0+)?", value) for value in present)
 
 
 def _refusal(source: Source, problem: str, role: str, more: str = "") -> InputError:
@@ -203,9 +248,9 @@ def _only(source: Source, found: list[int], role: str) -> int:
 def _given_times(source: Source, given: str | None) -> tuple[int, ...] | None:
     if given is None:
         return None
-    given = str(given)
-    if given.lower() == "none" and given not in source.names:
+    if _is_none(source, given):
         return ()
+    given = str(given)
     names = [given] if given in source.names else given.split(",")
     if len(names) > 2:
         raise InputError(f"--time-col takes one or two columns, not {len(names)}")
@@ -244,6 +289,11 @@ def _times(source: Source, free: list[int], ledger: Ledger) -> tuple[int, ...]:
     names = {index: simplified(source.names[index]) for index in free}
     clocks = [index for index in free if _mostly(source.sample[index], dates.is_clock)]
     others = [index for index in free if index not in clocks]
+    # A folder's date is coarser than a row's own, and may be the day of the export.
+    own = [index for index in others if index not in source.from_folders]
+    usual = frozenset().union(*USUAL_NAMES["time"][:-1])
+    if any(names[index] in usual or _is_time(names[index], source.sample[index]) for index in own):
+        others = own
     main = usual_column(source, USUAL_NAMES["time"][:-1], others, "time")
     if main is None:
         found = [index for index in others if _is_time(names[index], source.sample[index])]

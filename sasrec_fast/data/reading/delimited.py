@@ -111,7 +111,7 @@ class Rows:
     def place(self) -> str:
         return f"{self.text.part.name}, line"
 
-    def chunks(self, columns: list[int]) -> Iterator[Chunk]:
+    def chunks(self, columns: dict[str, int]) -> Iterator[Chunk]:
         """Arrow parses blocks in which each line is a good row. Python's csv does the rest."""
         held: list[str] = []  # lines of a quoted cell that runs on into the next block
         line = 0
@@ -127,7 +127,7 @@ class Rows:
         if held:
             yield self._carefully(held, line, columns, last=True)[0]
 
-    def _quickly(self, block: bytes, line: int, columns: list[int]) -> Chunk | None:
+    def _quickly(self, block: bytes, line: int, columns: dict[str, int]) -> Chunk | None:
         dialect, names = self.dialect, [str(index) for index in range(self.usual)]
         quotes = dialect.quoted and b'"' in block
         if quotes and not quoting(dialect.character).is_plain(block):  # stray, or open at the block's end
@@ -142,7 +142,7 @@ class Rows:
                 ),
                 pyarrow.csv.ConvertOptions(
                     column_types=dict.fromkeys(names, pa.string()),
-                    include_columns=sorted({*(names[index] for index in columns), *spare}),
+                    include_columns=sorted({*(names[index] for index in columns.values()), *spare}),
                     check_utf8=False,
                 ),
             )
@@ -152,12 +152,16 @@ class Rows:
             return None
         if quotes and len(table) != block.count(b"\n"):
             return None
-        arrays = [table[names[index]].combine_chunks() for index in columns]
-        if quotes and any(pc.any(pc.match_substring_regex(array, '^ +"')).as_py() for array in arrays):
+        arrays = {role: table[names[index]].combine_chunks() for role, index in columns.items()}
+        if quotes and any(
+            pc.any(pc.match_substring_regex(array, '^ +"')).as_py() for array in arrays.values()
+        ):
             return None  # Arrow takes a quote after a space as text
         return Chunk(arrays, self.place, range(line, line + len(table)))
 
-    def _carefully(self, lines: list[str], line: int, columns: list[int], last: bool) -> tuple[Chunk, int]:
+    def _carefully(
+        self, lines: list[str], line: int, columns: dict[str, int], last: bool
+    ) -> tuple[Chunk, int]:
         """The rows, and how many of the lines they used."""
         rows, numbers, used = [], [], len(lines)
         for start, cells in self.dialect.records(lines):
@@ -168,9 +172,11 @@ class Rows:
                 if cells is None or (any(map(str.strip, cells)) and not lines[start].startswith("```")):
                     self.ledger.broken(f"{self.place} {line + start}", f"{problem}: {lines[start][:80]!r}")
             elif cells:
-                rows.append([cells[index] for index in columns])
+                rows.append(cells)
                 numbers.append(line + start)
-        arrays = [pa.array([row[index] for row in rows], pa.string()) for index in range(len(columns))]
+        arrays = {
+            role: pa.array([row[index] for row in rows], pa.string()) for role, index in columns.items()
+        }
         return Chunk(arrays, self.place, numbers), used
 
     def _runs_on(self, lines: list[str], start: int) -> bool:
@@ -182,13 +188,16 @@ class Rows:
                 return False
         return quotes > 0
 
-    def _problem(self, cells: list[str] | None, columns: list[int]) -> str | None:
+    def _problem(self, cells: list[str] | None, columns: dict[str, int]) -> str | None:
         if cells is None:
             return "a quote is not closed"
         if len(cells) < self.needed or any(map(str.strip, cells[self.needed :])):
             return (
                 f"{len(cells)} {'column' if len(cells) == 1 else 'columns'} where the table has {self.needed}"
             )
-        if any("\n" in cells[index] and self.dialect.character in cells[index] for index in columns):
-            return "a stray quote joins this line to the next"
+        # A title may hold anything. An id swallowed rows if each of its lines would be a whole row.
+        if any("\n" in cells[index] for role, index in columns.items() if role not in ("title", "category")):
+            lines = self.dialect.character.join(cells).split("\n")
+            if all(line.count(self.dialect.character) + 1 >= self.needed for line in lines if line):
+                return "a stray quote joins this line to the next"
         return None

@@ -10,15 +10,16 @@ import pyarrow.compute as pc
 from ...errors import InputError
 from .. import dates
 from ..histories import Histories, blocks_of, offsets_of, starts_of_runs
+from ..ids import GUEST
 from ..log import Log, Report
 from ..options import ReadOptions
 from ..storage import Spool, Storage
 from . import compact
 from .coder import Coder
-from .columns import Roles
+from .columns import TIMES, Roles, are_numbers
 from .source import Chunk, Ledger, Source
 from .times import CLOCK, DATE, NUMBER, TimeColumn
-from .values import as_numbers, as_text, flags, is_missing
+from .values import MARKS, MISSING, WORDS, as_numbers, as_text, flags, is_missing, is_negative, respelt
 
 LONGEST_ID = 4096
 
@@ -95,6 +96,13 @@ class _Moments:
             yield values
 
 
+def _spellings_of_missing(literal: bool | None, items: list[str]) -> dict[str, frozenset[str]]:
+    """A user called NA would gather strangers' events. An item may be called so, unless all are numbers."""
+    if literal:
+        return dict.fromkeys(("user", "item"), frozenset([""]))
+    return {"user": MISSING, "item": MISSING if literal is False or are_numbers(items) else MARKS}
+
+
 class Events:
     def __init__(
         self,
@@ -106,25 +114,29 @@ class Events:
         orders: list[str] | None,
     ) -> None:
         self.options, self.ledger, self.storage = options, ledger, storage
-        self.names = [first.names[index] for index in roles.indices()]
+        self.names = {role: first.names[index] for role, index in roles.items()}
         self.has_header = first.has_header and bool(first.delimiter)
         self.coders = [Coder(role, storage) for role in ("user id", "item id")]
         self.time_columns = [
-            TimeColumn(
-                first.names[index], replace(options, time_format=None) if n else options, ledger, orders
-            )
-            for n, index in enumerate(roles.times)
+            TimeColumn(self.names[role], replace(options, time_format=None) if n else options, ledger, orders)
+            for n, role in enumerate(TIMES)
+            if role in roles
         ]
-        self.moments = [_Moments(storage) for _ in roles.times]
+        self.moments = [_Moments(storage) for _ in self.time_columns]
         self.count = 0
+        self.missing = _spellings_of_missing(options.literal_ids, first.sample[roles["item"]])
         self.missing_words: set[str] = set()
 
     def add(self, chunk: Chunk) -> None:
-        ids = [as_text(column, name) for column, name in zip(chunk.columns[:2], self.names, strict=False)]
+        ids = [self._users(chunk), self._text(chunk, "item")]
         keep = self._with_ids(chunk, ids)
+        if "quantity" in chunk.columns:
+            returns = keep & is_negative(self._text(chunk, "quantity"))
+            self._drop("a return, with a negative quantity", returns, chunk)
+            keep &= ~returns
         times = []
-        for reader, column in zip(self.time_columns, chunk.columns[2:], strict=False):
-            values, keep = reader.read(column, chunk, keep)
+        for reader, role in zip(self.time_columns, TIMES, strict=False):
+            values, keep = reader.read(chunk.columns[role], chunk, keep)
             times.append(values)
         if self.options.min_rating is not None:
             keep = self._well_rated(chunk, keep, self.options.min_rating)
@@ -146,27 +158,38 @@ class Events:
         if rows.any():
             self.ledger.drop(reason, int(rows.sum()), chunk.where(int(rows.argmax())))
 
-    def _lacking(self, ids: pa.Array) -> np.ndarray:
-        empty = pc.binary_length(ids).to_numpy() == 0
-        if self.options.literal_ids:
-            return empty
-        lacking = is_missing(ids)
-        self.missing_words.update(pc.unique(ids.filter(lacking & ~empty)).to_pylist())
+    def _text(self, chunk: Chunk, role: str) -> pa.Array:
+        return as_text(chunk.columns[role], self.names[role])
+
+    def _lacking(self, ids: pa.Array, role: str) -> np.ndarray:
+        lacking = is_missing(ids, self.missing[role])
+        if lacking.any():
+            self.missing_words.update(filter(None, pc.unique(ids.filter(lacking)).to_pylist()))
         return lacking
 
+    def _users(self, chunk: Chunk) -> pa.Array:
+        """A guest's order or session stands in for a missing user."""
+        users = self._text(chunk, "user")
+        if "guest" not in chunk.columns or not (unknown := self._lacking(users, "user")).any():
+            return users
+        visits = self._text(chunk, "guest")
+        guests = unknown & ~is_missing(visits)
+        names = pc.binary_join_element_wise(GUEST, respelt(visits.filter(guests)), "")
+        return pc.replace_with_mask(users, pa.array(guests), names)
+
     def _with_ids(self, chunk: Chunk, ids: list[pa.Array]) -> np.ndarray:
-        no_user, no_item = map(self._lacking, ids)
+        no_user, no_item = map(self._lacking, ids, ("user", "item"))
         blank = no_user & no_item
-        for column in chunk.columns if blank.any() else ():
+        for column in chunk.columns.values() if blank.any() else ():
             is_text = pa.types.is_string(column.type)
             blank &= flags(pc.equal(as_text(column, ""), "") if is_text else column.is_null(nan_is_null=True))
         self._drop("no user", no_user & ~blank, chunk)
         self._drop("no item", no_item & ~no_user, chunk)
         keep = ~(no_user | no_item)
         if self.has_header:
-            again = flags(pc.equal(ids[0], self.names[0]))
+            again = flags(pc.equal(ids[0], self.names["user"]))
             if again.any():
-                again = again & flags(pc.equal(ids[1], self.names[1]))
+                again = again & flags(pc.equal(ids[1], self.names["item"]))
                 self._drop("the header again", again, chunk)
                 keep &= ~again
         for texts in ids:
@@ -177,7 +200,7 @@ class Events:
         return keep
 
     def _well_rated(self, chunk: Chunk, keep: np.ndarray, least: float) -> np.ndarray:
-        text = as_text(chunk.columns[-1], self.names[-1])
+        text = self._text(chunk, "rating")
         ratings, absent = as_numbers(text), is_missing(text)
         self._drop("no rating", keep & absent, chunk)
         if (bad := keep & ~absent & np.isnan(ratings)).any():
@@ -222,6 +245,13 @@ class Events:
             ledger.note(
                 "no user comes twice: check --user-col, or if a row is a history, give --format sequences"
             )
+        if self.options.literal_ids is None and (named := sorted(WORDS.intersection(self._items()))):
+            ledger.note(f"{', '.join(map(repr, named))} is taken as an item (--no-literal-ids changes that)")
+        if guests := np.count_nonzero(Log(Histories(rows, offsets), users, items).guests):
+            ledger.note(
+                f"rows with no user make {guests:,} guests' histories, one for each {self.names['guest']} "
+                "(--guest-col changes that)"
+            )
         report = replace(
             report,
             time_unit=units[0] if units else None,
@@ -231,6 +261,10 @@ class Events:
             notes=tuple(ledger.notes),
         )
         return Log(Histories(rows, offsets), users, items, keys[0] if keys else None, report)
+
+    def _items(self) -> list[str]:
+        known = self.coders[1].known
+        return known.filter(is_missing(known)).to_pylist()
 
     def _by_user(
         self, codes: Spool, user_rows: np.ndarray, offsets: np.ndarray, columns: list[Iterator[np.ndarray]]

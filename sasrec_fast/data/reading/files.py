@@ -1,7 +1,6 @@
 """From a path to its parts, and from a part's bytes to blocks of whole UTF-8 lines."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
@@ -13,15 +12,17 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 
 from ...errors import InputError
-from .source import Ledger, Reread
+from ..text import decoded
+from .source import Ledger
 
 BLOCK_BYTES = 8 << 20
 SAMPLE_BYTES = 1 << 18
@@ -33,25 +34,10 @@ _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     b"\xfd7zXZ": lzma.open,
     b"\x28\xb5\x2f\xfd": lambda raw: pa.CompressedInputStream(raw, "zstd"),
 }
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
-_NOT_DATA = re.compile(r"(^|/)([._]|readme|licen[cs]e)|\.(crc|md|md5|sha256|pdf)$", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(^|/)([._]|~\$|readme|licen[cs]e)|\.(crc|md|md5|sha256|pdf)$", re.IGNORECASE)
 # In a data set's own folder or archive, the log lies beside tables of items and users.
 _THE_LOG = re.compile(r"(^|/)((ratings?|events|interactions)\.[a-z.]+|u\.data|[^/]*\.inter)$", re.IGNORECASE)
-
-
-def _as_latin_1(error: Any) -> tuple[str, int]:
-    """Windows-1252 is Latin-1 with more letters. The five bytes that it lacks keep their Latin-1 meaning."""
-    return chr(error.object[error.start]), error.start + 1
-
-
-codecs.register_error("sasrec-latin-1", _as_latin_1)
 
 
 @dataclass(frozen=True)
@@ -60,6 +46,8 @@ class Part:
 
     name: str
     open_raw: Callable[[], IO[bytes]]
+    partition: dict[str, str] = field(default_factory=dict)  # the values in its folders' names
+    sheet: str | None = None  # where its path went on into a workbook
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
@@ -80,6 +68,12 @@ class Part:
         with self.open() as stream:
             return stream.read(size)
 
+    def is_workbook(self) -> bool:
+        if self.head(4) != b"PK\x03\x04":
+            return self.head(4) == b"\xd0\xcf\x11\xe0"
+        with self.open() as stream, zipfile.ZipFile(seekable(stream)) as archive:
+            return not {"[Content_Types].xml", "mimetype"}.isdisjoint(archive.namelist())
+
 
 def find_parts(path: Path, stack: ExitStack, ledger: Ledger) -> list[Part]:
     """The files that `path` stands for, in natural order. `stack` keeps archives and piped input open."""
@@ -93,11 +87,15 @@ def find_parts(path: Path, stack: ExitStack, ledger: Ledger) -> list[Part]:
     if path.is_dir():
         names = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
         return [
-            part for name in _choose(path, names, ledger) for part in find_parts(path / name, stack, ledger)
+            replace(part, partition=_partition(name) | part.partition)
+            for name in _choose(path, names, ledger)
+            for part in find_parts(path / name, stack, ledger)
         ]
     file = next((place for place in (path, *path.parents) if place.is_file()), path)
     whole = Part(str(file), partial(_open, file))
-    if file.is_file() and whole.head(4) in (b"PK\x03\x04", b"PK\x05\x06"):
+    if file.is_file() and file != path and whole.is_workbook():
+        return [replace(whole, sheet=path.relative_to(file).as_posix())]
+    if file.is_file() and whole.head(4) in (b"PK\x03\x04", b"PK\x05\x06") and not whole.is_workbook():
         return _members(file, path.relative_to(file).as_posix(), stack, ledger)
     if not path.is_file():
         raise InputError(f"{path} does not exist")
@@ -114,8 +112,6 @@ def _members(path: Path, inside: str, stack: ExitStack, ledger: Ledger) -> list[
     except _DAMAGE as error:
         raise InputError(f"{path} is damaged or cut off: {error}") from error
     names = [entry.filename for entry in archive.infolist() if not entry.is_dir()]
-    if "[Content_Types].xml" in names or "mimetype" in names:
-        raise InputError(f"{path} is a spreadsheet or another office document. Save it as CSV")
     if any(entry.flag_bits & 1 for entry in archive.infolist()):
         raise InputError(f"{path} needs a password. Unpack it first")
     names = [name for name in names if inside == "." or PurePosixPath(name).is_relative_to(inside)]
@@ -124,7 +120,16 @@ def _members(path: Path, inside: str, stack: ExitStack, ledger: Ledger) -> list[
         archive.open(chosen[0]).close()
     except (NotImplementedError, *_DAMAGE) as error:
         raise InputError(f"cannot unpack {path}: {error}") from error
-    return [Part(f"{path}/{name}", partial(archive.open, name)) for name in chosen]
+    return [Part(f"{path}/{name}", partial(archive.open, name), _partition(name)) for name in chosen]
+
+
+def _partition(name: str) -> dict[str, str]:
+    """The values in a path such as user=7/day=2024-01-31/part-0.parquet, as Hive and Spark write them."""
+    pairs = re.findall(r"([^/=]+)=([^/]*)/", name.replace("__HIVE_DEFAULT_PARTITION__", ""))
+    values = {unquote(key): unquote(value) for key, value in pairs}
+    if values.keys() >= {"year", "month", "day"}:
+        values.setdefault("date", "-".join(values.pop(key) for key in ("year", "month", "day")))
+    return values
 
 
 def _choose(path: Path, names: list[str], ledger: Ledger) -> list[str]:
@@ -146,64 +151,30 @@ def _choose(path: Path, names: list[str], ledger: Ledger) -> list[str]:
     return names
 
 
-def find_encoding(part: Part, given: str | None) -> str:
-    """The given encoding, or the one that the first bytes show."""
-    if given:
-        try:
-            b"\0\0\0\0".decode(given, "ignore")
-        except (LookupError, ValueError) as error:
-            raise InputError(f"unknown text encoding {given!r}") from error
-        return codecs.lookup(given).name
-    head = part.head(4096)
-    for mark, name in _MARKS.items():
-        if head.startswith(mark):
-            return name
-    if head.startswith(b"\xd0\xcf\x11\xe0"):
-        raise InputError(f"{part.name} is a spreadsheet. Save it as CSV")
-    if head[257:262] == b"ustar":
-        raise InputError(f"{part.name} is a tar archive. Unpack it, and give the file or the folder")
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 50:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    if len(re.findall(rb"[\x02-\x08\x0e-\x19]", head)) > max(len(head) / 32, 2) or even + odd > len(head) / 2:
-        raise InputError(f"{part.name} is not text, Parquet or an archive of those")
-    return "utf-8"
-
-
 @dataclass(frozen=True)
 class Text:
     """A part that holds text."""
 
     part: Part
-    encoding: str
-    guessed: bool  # so it may still turn out to be Windows-1252
+    encoding: str | None
 
     def blocks(self, size: int | None = None) -> Iterator[tuple[int, bytes]]:
         """The number of the first line, and whole lines in UTF-8 that each end in a line feed."""
-        line, rest, plain = 1, b"", True
-        for piece in self._pieces(size or BLOCK_BYTES):
-            data = rest + piece
-            # A last CR may be the first half of a CRLF.
-            cut = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1 if piece else len(data)
-            block, rest = data[:cut], data[cut:]
-            if len(rest) > LONGEST_LINE:
-                raise InputError(
-                    f"{self.part.name}, line {line}: longer than the limit, {LONGEST_LINE >> 20} MB"
-                )
-            if not piece:
-                block = block.removesuffix(b"\x1a")  # the end-of-file mark of DOS
-            if not block:
-                continue
-            if b"\r" in block:
-                block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-            if not block.isascii():
-                block = block.replace(codecs.BOM_UTF8, b"")  # also where files were joined
-                self._check_utf8(block, line, plain)
-                plain = plain and block.isascii()
-            yield line, block if block.endswith(b"\n") else block + b"\n"
-            line += block.count(b"\n")
+        name, line = self.part.name, 1
+        with self.part.open() as stream, decoded(stream, name, self.encoding) as text:
+            while start := text.read(size or BLOCK_BYTES):
+                rest = text.readline(LONGEST_LINE)
+                if len(rest) == LONGEST_LINE:
+                    line += start.count("\n")
+                    raise InputError(f"{name}, line {line}: longer than the limit, {LONGEST_LINE >> 20} MB")
+                # Joined files have byte-order marks inside, and DOS ends a file with Ctrl-Z.
+                block = (start + rest).replace("\ufeff", "").removesuffix("\x1a").encode()
+                yield line, block if block.endswith(b"\n") else block + b"\n"
+                line += block.count(b"\n")
 
     def first_lines(self) -> list[str]:
+        if self.part.head(262)[257:] == b"ustar":
+            raise InputError(f"{self.part.name} is a tar archive. Unpack it, and give the file or the folder")
         lines: list[str] = []
         size = 0
         for _, block in self.blocks(SAMPLE_BYTES):
@@ -212,33 +183,6 @@ class Text:
             if size > SAMPLE_BYTES // 2 and len(lines) > 20:
                 break
         return lines
-
-    def _pieces(self, size: int) -> Iterator[bytes]:
-        """UTF-8 in pieces, the last of them empty."""
-        errors = "sasrec-latin-1" if self.encoding == "cp1252" else "strict"
-        decoder = codecs.getincrementaldecoder(self.encoding)(errors)
-        with self.part.open() as stream:
-            try:
-                while piece := stream.read(size):
-                    if piece := (piece if self.encoding == "utf-8" else decoder.decode(piece).encode()):
-                        yield piece
-                decoder.decode(b"", final=True)
-            except UnicodeError as error:
-                raise InputError(
-                    f"{self.part.name} is cut off, or is not {self.encoding} text. Give --encoding"
-                ) from error
-        yield b""
-
-    def _check_utf8(self, block: bytes, line: int, plain: bool) -> None:
-        try:
-            block.decode()
-        except UnicodeDecodeError as error:
-            if self.guessed and plain and block[: error.start].isascii():
-                raise Reread(not_utf8=self.part.name) from None
-            line += block.count(b"\n", 0, error.start)
-            raise InputError(
-                f"{self.part.name}, line {line}: not valid UTF-8. Mend it, or give --encoding"
-            ) from None
 
 
 def seekable(stream: IO[bytes]) -> IO[bytes]:

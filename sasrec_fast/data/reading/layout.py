@@ -63,7 +63,7 @@ def open_delimited(
     names = _unwritten_names(rows, like) if header is None else list(cells)
     while not names[-1]:
         names.pop()
-    if len(names) < 2:
+    if len(names) + len(text.part.partition) < 2:
         raise InputError(
             f"{name} has one column, but needs at least two. Line {start + 1} is {lines[start][:80]!r}\n"
             "  say what separates the columns with --delimiter"

@@ -22,7 +22,7 @@ def open_sequences(text: Text, lines: list[str], skip: int, delimiter: str | Non
     """`lines` are the first of the file, and `delimiter` is the user's, if they gave one."""
     split = _splitter(lines[skip : skip + 300], delimiter)
 
-    def chunks(columns: list[int]) -> Iterator[Chunk]:
+    def chunks(wanted: dict[str, int]) -> Iterator[Chunk]:
         place = f"{text.part.name}, line"
         for line, block in body(text, skip):
             words = split(block.decode())
@@ -36,9 +36,12 @@ def open_sequences(text: Text, lines: list[str], skip: int, delimiter: str | Non
                 if not DECORATION.match(users[row].as_py()):
                     ledger.drop("no item", 1, f"{place} {line + row}")
             both = [users.take(owners), items.flatten()]
-            yield Chunk([both[index] for index in columns], place, owners + line)
+            yield Chunk({role: both[index] for role, index in wanted.items()}, place, owners + line)
 
-    return Source(text.part.name, SEQUENCES, ["user", "item"], [[], []], chunks)
+    first = split("".join(line + "\n" for line in lines[skip : skip + 300])).drop_null().to_pylist()
+    pairs = [(words[0], item.strip()) for words in first for item in words[1:]]
+    sample = [[user for user, _ in pairs], [item for _, item in pairs]]
+    return Source(text.part.name, SEQUENCES, ["user", "item"], sample, chunks)
 
 
 def _splitter(lines: list[str], given: str | None) -> Splitter:

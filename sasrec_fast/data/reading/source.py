@@ -1,10 +1,11 @@
 """What every format gives the reader, and the account of rows that are left out."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...errors import InputError
 from ..log import Dropped
@@ -13,10 +14,10 @@ SAMPLE_ROWS = 5000
 
 
 class Reread(Exception):
-    """A late row showed that the earlier ones were read in the wrong encoding or order of day and month."""
+    """A late row showed that the earlier ones were read in the wrong order of day and month."""
 
-    def __init__(self, not_utf8: str = "", date_orders: list[str] | None = None) -> None:
-        self.not_utf8, self.date_orders = not_utf8, date_orders
+    def __init__(self, date_orders: list[str]) -> None:
+        self.date_orders = date_orders
 
 
 class Ledger:
@@ -43,14 +44,36 @@ class Ledger:
 
 @dataclass(frozen=True)
 class Chunk:
-    """Some rows of the wanted columns."""
+    """Some rows of the wanted columns, by their roles."""
 
-    columns: list[pa.Array]
+    columns: dict[str, pa.Array]
     place: str  # such as "events.csv, line"
     numbers: range | np.ndarray | list[int]
 
     def where(self, row: int) -> str:
         return f"{self.place} {self.numbers[row]}"
+
+    def spread(self) -> "Chunk":
+        """A row that holds a list of items becomes one row for each. An empty list gives a row with none."""
+        lists = {role: column for role, column in self.columns.items() if is_list(column.type)}
+        if "item" not in lists:
+            return self
+        lengths = pc.list_value_length(lists["item"]).fill_null(0).to_numpy()
+        for other in lists.values():
+            if (uneven := pc.list_value_length(other).fill_null(0).to_numpy() != lengths).any():
+                raise InputError(f"{self.where(int(uneven.argmax()))}: its lists differ in length")
+        owners = np.repeat(np.arange(len(lengths)), np.maximum(lengths, 1))
+        filled = lengths[owners] > 0
+        places = pa.array(np.cumsum(filled) - 1, mask=~filled)
+        columns = {
+            role: column.flatten().take(places) if role in lists else column.take(owners)
+            for role, column in self.columns.items()
+        }
+        return Chunk(columns, self.place, np.asarray(self.numbers)[owners])
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
 @dataclass(frozen=True)
@@ -61,6 +84,22 @@ class Source:
     format: str
     names: list[str]  # "1", "2", ... where there is no header
     sample: list[list[str]]  # the first values of each column, as text
-    chunks: Callable[[list[int]], Iterator[Chunk]] = field(repr=False)
+    chunks: Callable[[dict[str, int]], Iterator[Chunk]] = field(repr=False)  # from each role's column
     has_header: bool = True
     delimiter: str = ""
+    from_folders: tuple[int, ...] = ()  # the columns that stand only in the names of folders
+
+    def with_constants(self, values: dict[str, str]) -> "Source":
+        """With a column for each of a partition's values that it lacks."""
+        values = {name: value for name, value in values.items() if name not in self.names}
+        own, names = len(self.names), [*self.names, *values]
+
+        def chunks(wanted: dict[str, int]) -> Iterator[Chunk]:
+            constants = {role: values[names[index]] for role, index in wanted.items() if index >= own}
+            for chunk in self.chunks({role: index for role, index in wanted.items() if index < own}):
+                added = {role: pa.repeat(value, len(chunk.numbers)) for role, value in constants.items()}
+                yield replace(chunk, columns=chunk.columns | added)
+
+        sample = self.sample + [[value] * len(self.sample[0]) for value in values.values()]
+        added = tuple(range(own, len(names)))
+        return replace(self, names=names, sample=sample, chunks=chunks, from_folders=added)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ...errors import InputError
 from ..ids import id_text
@@ -60,11 +59,10 @@ def open_table(table: Any) -> Source:
         pa.table(arrays, [name if has_header else str(n + 1) for n, (name, _) in enumerate(columns)])
     )
 
-    def chunks(wanted: list[int]) -> Iterator[Chunk]:
-        starts = range(0, len(whole), _BATCH_ROWS)
-        return _numbered(
-            (whole.slice(start, _BATCH_ROWS).select(wanted) for start in starts), "the table, row"
-        )
+    def chunks(wanted: dict[str, int]) -> Iterator[Chunk]:
+        starts, indices = range(0, len(whole), _BATCH_ROWS), list(wanted.values())
+        tables = (whole.slice(start, _BATCH_ROWS).select(indices) for start in starts)
+        return _numbered(tables, wanted, "the table, row")
 
     return Source("the table", f"{len(whole):,} rows", whole.column_names, _sample(whole), chunks, has_header)
 
@@ -102,10 +100,6 @@ def _flat(table: pa.Table) -> pa.Table:
     return table
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-
-
 def _sample(table: pa.Table) -> list[list[str]]:
     def text(value: object) -> str:
         value = value[0] if isinstance(value, list) and value else value
@@ -124,30 +118,12 @@ def _sample(table: pa.Table) -> list[list[str]]:
     return [[text(value) for value in values(column)] for column in table.slice(0, SAMPLE_ROWS // 5).columns]
 
 
-def _numbered(tables: Iterable[pa.Table], place: str) -> Iterator[Chunk]:
+def _numbered(tables: Iterable[pa.Table], roles: Iterable[str], place: str) -> Iterator[Chunk]:
     row = 1
     for table in tables:
-        yield _chunk(
-            [column.combine_chunks() for column in table.columns], place, np.arange(row, row + len(table))
-        )
+        columns = {role: column.combine_chunks() for role, column in zip(roles, table.columns, strict=True)}
+        yield Chunk(columns, place, range(row, row + len(table)))
         row += len(table)
-
-
-def _chunk(columns: list[pa.Array], place: str, numbers: np.ndarray) -> Chunk:
-    """A row that holds a list of items becomes one row for each. An empty list gives a row with no item."""
-    if len(columns) < 2 or not _is_list(columns[1].type):
-        return Chunk(columns, place, numbers)
-    lengths = {
-        i: pc.list_value_length(c).fill_null(0).to_numpy() for i, c in enumerate(columns) if _is_list(c.type)
-    }
-    for other in lengths.values():
-        if (uneven := other != lengths[1]).any():
-            raise InputError(f"{place} {numbers[uneven.argmax()]}: its lists differ in length")
-    owners = np.repeat(np.arange(len(numbers)), np.maximum(lengths[1], 1))
-    filled = lengths[1][owners] > 0
-    places = pa.array(np.cumsum(filled) - 1, mask=~filled)
-    spread = [c.flatten().take(places) if i in lengths else c.take(owners) for i, c in enumerate(columns)]
-    return Chunk(spread, place, numbers[owners])
 
 
 def open_parquet(part: Part) -> Source:
@@ -159,8 +135,8 @@ def open_parquet(part: Part) -> Source:
         head = _flat(pa.Table.from_batches([first] if first else [], file.schema_arrow))
         roots = file.schema_arrow.names
 
-    def chunks(wanted: list[int]) -> Iterator[Chunk]:
-        names = [head.column_names[index] for index in wanted]
+    def chunks(wanted: dict[str, int]) -> Iterator[Chunk]:
+        names = [head.column_names[index] for index in wanted.values()]
         needed = [
             root for root in roots if any(name == root or name.startswith(root + ".") for name in names)
         ]
@@ -169,7 +145,7 @@ def open_parquet(part: Part) -> Source:
                 _BATCH_ROWS, columns=needed
             )
             tables = (_flat(pa.Table.from_batches([batch])).select(names) for batch in batches)
-            yield from _numbered(tables, f"{part.name}, row")
+            yield from _numbered(tables, wanted, f"{part.name}, row")
 
     return Source(part.name, "Parquet", head.column_names, _sample(head), chunks)
 
@@ -192,8 +168,8 @@ def open_json(text: Text, lines: list[str], ledger: Ledger) -> Source:
             raise InputError(f"{name}, line 1: expected one JSON object a line, or a list of objects")
     names = list(dict.fromkeys(key for record in records[:SAMPLE_ROWS] for key in record))
 
-    def chunks(wanted: list[int]) -> Iterator[Chunk]:
-        keys, place = [names[index] for index in wanted], f"{name}, line"
+    def chunks(wanted: dict[str, int]) -> Iterator[Chunk]:
+        keys, place = {role: names[index] for role, index in wanted.items()}, f"{name}, line"
         if listed:
             yield _from_records(dict(enumerate(records, 1)), keys, f"{name}, object", ledger)
             return
@@ -215,11 +191,7 @@ def open_json(text: Text, lines: list[str], ledger: Ledger) -> Source:
     return Source(name, "JSON" if listed else "JSON Lines", names, sample, chunks)
 
 
-class _Decimal(str):
-    """A JSON number with a fraction, kept as it was written."""
-
-
-_DECODER = json.JSONDecoder(parse_float=_Decimal, parse_constant=_Decimal)
+_DECODER = json.JSONDecoder(parse_float=str, parse_constant=str)  # which keeps every digit
 
 
 def _record(line: str) -> dict[str, Any] | str:
@@ -240,39 +212,39 @@ def _flatten(record: dict[str, Any]) -> dict[str, Any]:
 def _cell(value: Any, first: bool = False) -> Any:
     if isinstance(value, list):
         return _cell(value[0]) if first and value else [_cell(inner, first=True) for inner in value]
-    if isinstance(value, _Decimal):
-        return value.removesuffix(".0")
     return None if value is None else str(value).encode(errors="replace").decode()
 
 
-def _from_records(records: dict[int, dict[str, Any]], keys: list[str], place: str, ledger: Ledger) -> Chunk:
+def _from_records(
+    records: dict[int, dict[str, Any]], keys: dict[str, str], place: str, ledger: Ledger
+) -> Chunk:
     rows = {}
     for number, record in records.items():
-        row = [record.get(key) for key in keys]
+        row = [record.get(key) for key in keys.values()]
         nested = None in row and any(
-            name.startswith(f"{key}.") for key in keys for name in record if key not in record
+            name.startswith(f"{key}.") for key in keys.values() for name in record if key not in record
         )
-        if nested or isinstance(row[0], list):
+        if nested or isinstance(record.get(keys.get("user", "")), list):
             ledger.broken(f"{place} {number}", "a list or an object stands where one value should")
         else:
             rows[number] = [_cell(value) for value in row]
-    columns = []
-    for index in range(len(keys)):
+    columns = {}
+    for index, role in enumerate(keys):
         cells = [row[index] for row in rows.values()]
         listed = any(isinstance(cell, list) for cell in cells)
         cells = [cell if isinstance(cell, list) or not listed else [cell] for cell in cells]
-        columns.append(pa.array(cells, pa.list_(pa.string()) if listed else pa.string()))
-    return _chunk(columns, place, np.array(list(rows), np.int64))
+        columns[role] = pa.array(cells, pa.list_(pa.string()) if listed else pa.string())
+    return Chunk(columns, place, list(rows))
 
 
 def _json_quickly(
-    block: bytes, keys: list[str], example: dict[str, Any], place: str, line: int
+    block: bytes, keys: dict[str, str], example: dict[str, Any], place: str, line: int
 ) -> Chunk | None:
     """Arrow parses a block whose wanted fields are plain, and keep the types that they have in `example`."""
     import pyarrow.json
 
-    kinds = {key: {str: pa.string(), int: pa.int64()}.get(type(example.get(key))) for key in keys}
-    if None in kinds.values() or any("." in key for key in keys):
+    kinds = {key: {str: pa.string(), int: pa.int64()}.get(type(example.get(key))) for key in keys.values()}
+    if None in kinds.values() or any("." in key for key in kinds):
         return None
     parsing = pyarrow.json.ParseOptions(explicit_schema=pa.schema(kinds), unexpected_field_behavior="ignore")
     reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
@@ -283,5 +255,5 @@ def _json_quickly(
         table = pyarrow.json.read_json(pa.py_buffer(block), reading, parsing)
     except pa.ArrowInvalid:
         return None
-    columns = [table[key].combine_chunks() for key in keys]
+    columns = {role: table[key].combine_chunks() for role, key in keys.items()}
     return Chunk(columns, place, range(line, line + lines)) if len(table) == lines else None

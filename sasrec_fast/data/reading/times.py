@@ -75,8 +75,7 @@ class TimeColumn:
     def finish(self, source: str) -> None:
         """Refuses to guess where the whole column has left day and month open."""
         doubt = next((text for pair, text in self.doubts.items() if pair <= set(self.orders)), None)
-        dotted = doubt and re.match(r"\d+\. ?\d+\. ?\d{4}", doubt) and self.orders[0] == "dmy"
-        if doubt and not dotted:  # 01.02.2024 is only ever written day first
+        if doubt:
             choices = " or ".join(f"--date-order {order}" for order in self.orders)
             raise InputError(
                 f"{source}: the date {doubt!r} in the column {self.name!r} is ambiguous, and no other "

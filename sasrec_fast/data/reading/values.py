@@ -5,27 +5,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import InputError
-from ..ids import PADDING
+from ..ids import PADDING, as_read
 
-MISSING = frozenset(
-    (
-        "",
-        "NA",
-        "N/A",
-        "n/a",
-        "#N/A",
-        "<NA>",
-        "NULL",
-        "null",
-        "(null)",
-        "\\N",
-        "None",
-        "NaN",
-        "nan",
-        "NaT",
-        "undefined",
-    )
-)
+# What programs write for "no value". The words may also be names: of a country, a band or a bread.
+MARKS = frozenset(("", "\\N", "#N/A", "<NA>", "(null)"))
+WORDS = frozenset(("NA", "N/A", "n/a", "NULL", "null", "None", "NaN", "nan", "NaT", "undefined"))
+MISSING = MARKS | WORDS
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 
 
@@ -67,8 +52,22 @@ def _float_text(values: np.ndarray, name: str) -> pa.Array:
     return pc.if_else(fractions, pa.array(values).cast(pa.string()), text) if fractions.any() else text
 
 
-def is_missing(text: pa.Array) -> np.ndarray:
-    return flags(pc.is_in(text, pa.array(sorted(MISSING))))
+def respelt(ids: pa.Array) -> pa.Array:
+    """Trimmed ids in their one spelling. The same array, if none can have another."""
+    odd = flags(pc.match_substring_regex(ids, r"^[^ ].*[^[:ascii:]]|^[^[:ascii:]]|^-?\d+[.,]0+$"))
+    if not odd.any():
+        return ids
+    spellings = pa.array(map(as_read, ids.filter(odd).to_pylist()), ids.type)
+    return pc.replace_with_mask(ids, pa.array(odd), spellings)
+
+
+def is_missing(text: pa.Array, spellings: frozenset[str] = MISSING) -> np.ndarray:
+    return flags(pc.is_in(text, pa.array(sorted(spellings))))
+
+
+def is_negative(text: pa.Array) -> np.ndarray:
+    """Such as -2, and as accounts write it: (2) or 2-."""
+    return flags(pc.match_substring_regex(text, r"^[-\x{2212}(] ?[0.,]*[1-9]|[1-9][0.,]*-$"))
 
 
 def as_numbers(text: pa.Array) -> np.ndarray:

@@ -1,0 +1,44 @@
+"""RecBole's rows of prefixes, in which an item stands beside the items before it: 1 | 1 2 | 3."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from ..ids import as_read, id_text
+from .source import Chunk
+from .values import MISSING, as_text
+
+
+class Prefixes:
+    """Keeps each user's items so far, so that every event counts once."""
+
+    def __init__(self) -> None:
+        self.known: dict[str, list[str]] = {}
+
+    def unfolded(self, chunk: Chunk) -> Chunk:
+        """Each row's item becomes the list of what the row adds to its user's history."""
+        if "history" not in chunk.columns:
+            return chunk
+        columns = dict(chunk.columns)
+        users, items = (as_text(columns[role], role).to_pylist() for role in ("user", "item"))
+        added = list(map(self._added, users, columns.pop("history").to_pylist(), items))
+        columns["item"] = pa.array(added, pa.list_(pa.string()))
+        rows = np.flatnonzero(list(map(len, added)))
+        columns = {role: column.take(rows) for role, column in columns.items()}
+        return replace(chunk, columns=columns, numbers=np.asarray(chunk.numbers)[rows])
+
+    def _added(self, user: str, cell: object, item: str) -> list[str]:
+        if not isinstance(cell, list):
+            cell = [] if cell is None or cell in MISSING else re.findall(r"[^\s,;|\[\]'\"]+", id_text(cell))
+        before = [as_read(id_text(earlier)) for earlier in cell]
+        known, whole = self.known.setdefault(as_read(user), []), [*before, as_read(item)]
+        if known[: len(whole)] == whole:  # a longer row came first
+            return []
+        if before[: len(known)] == known:
+            added = whole[len(known) :]
+        else:  # a window on a long history, or else another session
+            added = whole[-1:] if known[-len(before) :] == before else whole
+        known += added
+        return added
