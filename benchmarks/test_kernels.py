@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from sasrec_fast.baselines.batching import rows_of
 from sasrec_fast.ops import causal_attention, ffn, sampled_scores
-from sasrec_fast.packed import spread
+from sasrec_fast.spec.packed import spread
 
 from .harness.case import OURS
 from .harness.contenders import on

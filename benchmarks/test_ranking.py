@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from sasrec_fast.data import Histories
-from sasrec_fast.evaluation import Evaluator, evaluate
+from sasrec_fast.evaluation.evaluator import Evaluator, evaluate
 
 from .harness.contenders import LABELS, SASRECS, learner_for, on, twin_of
 

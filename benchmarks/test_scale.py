@@ -13,9 +13,9 @@ import torch
 
 from sasrec_fast import Recommender, SASRec, SASRecConfig
 from sasrec_fast.data import Shape, everything, generate, generated_like, write_csv
-from sasrec_fast.ops import cpu_search
 from sasrec_fast.ops.choice import choose
-from sasrec_fast.packed import Ragged
+from sasrec_fast.ops.cpu import search as cpu_search
+from sasrec_fast.spec.packed import Ragged
 from sasrec_fast.training.capacity import memory_needed
 from sasrec_fast.training.models import make_learner
 from sasrec_fast.training.presets import resolve

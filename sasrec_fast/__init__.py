@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .config import Objective, SASRecConfig
     from .errors import InputError, SASRecError
-    from .model import SASRec
-    from .packed import Batch, Packed
+    from .model.network import SASRec
+    from .model.reference import ReferenceSASRec
     from .recommender import Recommender
-    from .reference import ReferenceSASRec
+    from .spec.config import Objective, SASRecConfig
+    from .spec.packed import Batch, Packed
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,14 +25,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Batch": "packed",
+    "Batch": "spec.packed",
     "InputError": "errors",
-    "Objective": "config",
-    "Packed": "packed",
+    "Objective": "spec.config",
+    "Packed": "spec.packed",
     "Recommender": "recommender",
-    "ReferenceSASRec": "reference",
-    "SASRec": "model",
-    "SASRecConfig": "config",
+    "ReferenceSASRec": "model.reference",
+    "SASRec": "model.network",
+    "SASRecConfig": "spec.config",
     "SASRecError": "errors",
 }
 

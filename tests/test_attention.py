@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from sasrec_fast import Packed, ReferenceSASRec, SASRec, SASRecConfig
-from sasrec_fast.attention import attention_maps
+from sasrec_fast.model.attention import attention_maps
 
 
 @pytest.mark.parametrize("kind", [SASRec, ReferenceSASRec])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from sasrec_fast import InputError, Objective, SASRecConfig
-from sasrec_fast.config import AdamSettings
+from sasrec_fast.spec.config import AdamSettings
 
 
 @pytest.mark.parametrize(

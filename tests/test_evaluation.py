@@ -6,11 +6,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sasrec_fast import InputError, evaluation
+from sasrec_fast import InputError
 from sasrec_fast.data import HeldOut, Histories, Ids, Log, leave_one_out, shop_log
-from sasrec_fast.evaluation import Evaluation, Evaluator, evaluate
-from sasrec_fast.ops.ranking import MISS
-from sasrec_fast.settings import Settings
+from sasrec_fast.evaluation import evaluator as evaluation
+from sasrec_fast.evaluation.evaluator import Evaluator, evaluate
+from sasrec_fast.evaluation.metrics import Evaluation
+from sasrec_fast.ops.definition.ranking import MISS
+from sasrec_fast.spec.settings import Settings
 from sasrec_fast.training.models import make_learner
 
 

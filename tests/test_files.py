@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from sasrec_fast import files
+from sasrec_fast.disk import atomic as files
 
 
 def listing(folder):

@@ -11,16 +11,14 @@ ROOT = Path(__file__).parents[1]
 
 # A module may import from its own row and from those below it.
 LAYERS = [
-    {"__init__", "__main__", "cli", "serve"},
-    {"studies", "compat"},
-    {"recommender", "selfcheck"},
+    {"__init__", "__main__", "cli"},
+    {"serve", "studies", "compat"},
+    {"recommender"},
     {"training"},
     {"baselines", "evaluation"},
-    {"learner", "settings", "windows", "attention"},
-    {"model", "reference", "parameters", "data"},
-    {"ops"},
-    {"config", "packed"},
-    {"files", "tensor_files"},
+    {"model"},
+    {"ops", "data"},
+    {"spec", "disk"},
     {"errors"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

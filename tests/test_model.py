@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from sasrec_fast import Batch, InputError, Objective, Packed, ReferenceSASRec, SASRec, SASRecConfig
-from sasrec_fast import config as choices
-from sasrec_fast.config import AdamSettings
 from sasrec_fast.errors import BackendError
 from sasrec_fast.ops.step import Plan, StepSettings
-from sasrec_fast.packed import Ragged
+from sasrec_fast.spec import config as choices
+from sasrec_fast.spec.config import AdamSettings
+from sasrec_fast.spec.packed import Ragged
 
 CONFIG = SASRecConfig(9, dim=8, heads=2, max_len=5)
 PADDED = torch.tensor([[0, 0, 1, 2, 3], [0, 0, 0, 0, 0], [4, 5, 6, 7, 8]])

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sasrec_fast import Batch, InputError, Packed, SASRecConfig
-from sasrec_fast.config import PADDINGS, POSITION_ORDERS
-from sasrec_fast.packed import Ragged, as_ids, pack, pack_padded, unpack_padded
+from sasrec_fast.spec.config import PADDINGS, POSITION_ORDERS
+from sasrec_fast.spec.packed import Ragged, as_ids, pack, pack_padded, unpack_padded
 
 histories = st.lists(st.lists(st.integers(1, 9), max_size=7), max_size=5)
 configs = st.builds(

@@ -13,8 +13,9 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sasrec_fast import Recommender, SASRec, SASRecConfig, serve
+from sasrec_fast import Recommender, SASRec, SASRecConfig
 from sasrec_fast.cli import main
+from sasrec_fast.serve import app as serve
 
 pytest.importorskip("starlette")
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from sasrec_fast import InputError, Objective, SASRecConfig
-from sasrec_fast.config import AdamSettings
-from sasrec_fast.settings import SETTING_TYPES, Settings
+from sasrec_fast.spec.config import AdamSettings
+from sasrec_fast.spec.settings import SETTING_TYPES, Settings
 
 RENAMED = {
     (Objective, "exclude_seen"): "unseen_negatives",

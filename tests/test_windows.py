@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sasrec_fast.data import Histories
-from sasrec_fast.windows import epoch_windows
+from sasrec_fast.data.windows import epoch_windows
 
 LENGTHS = st.lists(st.integers(0, 40), min_size=1, max_size=8)
 

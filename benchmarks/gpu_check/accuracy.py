@@ -5,13 +5,13 @@ from functools import partial
 import torch
 
 from sasrec_fast import Objective, SASRecConfig
-from sasrec_fast.config import PRECISIONS, AdamSettings
-from sasrec_fast.learner import as_ragged
+from sasrec_fast.model.learner import as_ragged
 from sasrec_fast.ops.backend import Backend
 from sasrec_fast.ops.step import StepSettings
-from sasrec_fast.ops.triton import TritonBackend
-from sasrec_fast.ops.triton_probes import TOLERANCES, StepVariant, Variant, worst_error
-from sasrec_fast.ops.triton_step import ACTIVATION_TYPES
+from sasrec_fast.ops.triton.backend import TritonBackend
+from sasrec_fast.ops.triton.probes import TOLERANCES, StepVariant, Variant, worst_error
+from sasrec_fast.ops.triton.step import ACTIVATION_TYPES
+from sasrec_fast.spec.config import PRECISIONS, AdamSettings
 
 from .workload import Checks, Workload, largest_difference
 

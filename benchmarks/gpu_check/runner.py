@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from sasrec_fast.ops.triton import TritonBackend
+from sasrec_fast.ops.triton.backend import TritonBackend
 
 from . import accuracy, timing
 from .workload import Checks, Workload

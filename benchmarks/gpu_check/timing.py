@@ -16,9 +16,9 @@ from torch.nn.utils.rnn import pad_sequence
 from sasrec_fast import Batch, Objective, ReferenceSASRec
 from sasrec_fast.kernels.gpu.tiles import TILES
 from sasrec_fast.ops.backend import Backend
-from sasrec_fast.ops.triton import TritonBackend
-from sasrec_fast.ops.triton_probes import placed
-from sasrec_fast.ops.triton_samples import Samples
+from sasrec_fast.ops.triton.backend import TritonBackend
+from sasrec_fast.ops.triton.probes import placed
+from sasrec_fast.ops.triton.samples import Samples
 
 from .workload import Checks, Workload, largest_difference
 

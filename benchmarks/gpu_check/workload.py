@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from sasrec_fast import Objective, SASRec, SASRecConfig
-from sasrec_fast.config import AdamSettings
 from sasrec_fast.data import leave_one_out
 from sasrec_fast.data.generated import Shape, generate, generated_like
-from sasrec_fast.learner import as_ragged
+from sasrec_fast.data.windows import epoch_windows
+from sasrec_fast.model.learner import as_ragged
 from sasrec_fast.ops.backend import Backend
 from sasrec_fast.ops.step import Plan, Stepper, StepSettings
-from sasrec_fast.packed import Ragged
-from sasrec_fast.windows import epoch_windows
+from sasrec_fast.spec.config import AdamSettings
+from sasrec_fast.spec.packed import Ragged
 
 # A name, and what works out its row: figures, and "ok".
 Checks = Iterator[tuple[str, Callable[[], dict]]]

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from sasrec_fast.baselines import TunedLearner
+from sasrec_fast.data.windows import epoch_windows
 from sasrec_fast.training.models import make_learner
 from sasrec_fast.training.presets import resolve
-from sasrec_fast.windows import epoch_windows
 
 from .case import OURS
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from sasrec_fast.config import SASRecConfig
 from sasrec_fast.data import Split, generated_like, leave_one_out, read_split, write_csv
+from sasrec_fast.spec.config import SASRecConfig
 
 # Name, file, generated stand-in, and the paper's length and dropout.
 _KINDS = {

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 
 from sasrec_fast.data import Histories
-from sasrec_fast.settings import Settings
+from sasrec_fast.spec.settings import Settings
 from sasrec_fast.training.models import make_learner
 
 from .machine import BYTES_PER_RSS_UNIT

@@ -1,6 +1,6 @@
 """SASRec's rivals, and SASRec itself without our kernels. All train in stock PyTorch."""
 
-from ..learner import Learner
+from ..model.learner import Learner
 from .caser import CaserLearner
 from .gru import GruLearner
 from .gru4rec import Gru4RecLearner

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..packed import Ragged, spread
-from ..settings import Settings
+from ..spec.packed import Ragged, spread
+from ..spec.settings import Settings
 
 
 def left_padded(rows: Ragged, width: int) -> Tensor:

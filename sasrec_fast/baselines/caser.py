@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data import Histories
-from ..learner import as_ragged
+from ..model.learner import as_ragged
 from ..ops.step import Team
-from ..packed import Ragged, spread
-from ..settings import Settings
+from ..spec.packed import Ragged, spread
+from ..spec.settings import Settings
 from .batching import cheap_dropout, left_padded, rows_of, unseen_items
 from .stock import ADAM_SETTINGS, AdamBaseline
 

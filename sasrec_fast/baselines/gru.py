@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from ..data import Histories
-from ..learner import as_ragged
-from ..packed import Ragged, spread
-from ..settings import Settings
+from ..model.learner import as_ragged
+from ..spec.packed import Ragged, spread
+from ..spec.settings import Settings
 from .batching import cheap_dropout, last_states, rows_of
 from .stock import ADAM_SETTINGS, LOSS_SETTINGS, Baseline, WindowBaseline
 

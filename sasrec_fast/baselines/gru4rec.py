@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ..data import Histories
 from ..errors import InputError
-from ..learner import as_ragged
+from ..model.learner import as_ragged
 from ..ops.step import Team
-from ..packed import spread
-from ..settings import Settings
+from ..spec.packed import spread
+from ..spec.settings import Settings
 from .batching import cheap_dropout
 from .gru import GruBaseline
 

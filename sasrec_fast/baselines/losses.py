@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..config import Objective
-from ..ops.losses import WithGradients, contains
-from ..packed import Ragged
+from ..ops.definition.losses import WithGradients, contains
+from ..spec.config import Objective
+from ..spec.packed import Ragged
 from .batching import rows_of, unseen_items
 
 # Gathering one item's row and multiplying costs about as much as this many columns of a matrix product.

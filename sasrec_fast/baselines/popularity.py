@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..data import Histories
 from ..ops.step import Team
-from ..settings import Settings
+from ..spec.settings import Settings
 from .stock import Baseline
 
 

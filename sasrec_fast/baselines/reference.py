@@ -5,10 +5,10 @@ import torch
 from torch import Tensor
 
 from ..data import Histories
-from ..learner import as_ragged
-from ..packed import Ragged, spread
-from ..reference import ReferenceSASRec
-from ..settings import NETWORK_SETTINGS, Settings
+from ..model.learner import as_ragged
+from ..model.reference import ReferenceSASRec
+from ..spec.packed import Ragged, spread
+from ..spec.settings import NETWORK_SETTINGS, Settings
 from .batching import left_padded
 from .stock import ADAM_SETTINGS, LOSS_SETTINGS, WindowBaseline
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from ..data import Histories
+from ..data.windows import epoch_windows
 from ..errors import InputError
-from ..learner import Learner, as_ragged
+from ..model.learner import Learner, as_ragged
 from ..ops.step import Team
-from ..packed import Ragged
-from ..settings import NETWORK_SETTINGS, Settings
-from ..windows import epoch_windows
+from ..spec.packed import Ragged
+from ..spec.settings import NETWORK_SETTINGS, Settings
 from .losses import StockLoss
 
 LOSS_SETTINGS = ("loss", "negatives", "sampling", "sharing", "temperature", "calibration")

@@ -11,10 +11,10 @@ from torch import Tensor
 from ..data import Histories
 from ..data.histories import blocks_of, offsets_of
 from ..errors import InputError
-from ..learner import as_ragged
-from ..packed import Ragged, position_rows, spread
-from ..reference import ReferenceSASRec
-from ..settings import Settings
+from ..model.learner import as_ragged
+from ..model.reference import ReferenceSASRec
+from ..spec.packed import Ragged, position_rows, spread
+from ..spec.settings import Settings
 from .batching import cheap_dropout, last_states, rows_of
 from .reference import ReferenceLearner
 

@@ -18,8 +18,8 @@ def command(as_json: bool) -> None:
     """Show which back ends can run here, and check each against the reference. Fails if one is wrong."""
     import torch
 
-    from ..config import BACKENDS
-    from ..selfcheck import examine
+    from ..spec.config import BACKENDS
+    from ..training.selfcheck import examine
 
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     backends = {name: examine(name) for name in BACKENDS[1:]}

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ..settings import PROTOCOLS
+from ..spec.settings import PROTOCOLS
 from .data_options import DataFlags, data_options
 from .options import load_model, machine_options, seen_option
 from .results import print_metrics

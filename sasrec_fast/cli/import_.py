@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ..config import ACTIVATIONS, SCORES
+from ..spec.config import ACTIVATIONS, SCORES
 from .options import items_option
 from .terminal import json_option, note, print_json
 

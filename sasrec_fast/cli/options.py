@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..config import BACKENDS
 from ..data.text import decoded
+from ..spec.config import BACKENDS
 
 if TYPE_CHECKING:
     from ..recommender import Recommender

@@ -7,7 +7,7 @@ from types import TracebackType
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from ..settings import SASREC_MODELS, Settings
+from ..spec.settings import SASREC_MODELS, Settings
 from ..training.events import Epoch, Event, Started, Steps
 from .terminal import note
 

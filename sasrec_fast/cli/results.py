@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..settings import PROTOCOLS
+from ..spec.settings import PROTOCOLS
 from .terminal import print_table
 
 if TYPE_CHECKING:

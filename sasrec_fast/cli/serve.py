@@ -27,7 +27,7 @@ def command(
     """Answer POST /recommend {"history": [...], "k": 10} and GET /health, until Ctrl-C or SIGTERM."""
     for library in ("starlette", "uvicorn"):
         require(library, "serve")
-    from ..serve import serve
+    from ..serve.app import serve
 
     recommender = load_model(model, backend, device, titles)
     serve(recommender, host, port, lambda url: note(f"serving {model} on {url}"))

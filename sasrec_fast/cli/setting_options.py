@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from ..config import LOSSES, PRECISIONS, SAMPLINGS, SCORES, SHARINGS, WIRINGS
 from ..errors import InputError
-from ..settings import MODELS, PROTOCOLS, SCHEDULES, SETTING_TYPES
+from ..spec.config import LOSSES, PRECISIONS, SAMPLINGS, SCORES, SHARINGS, WIRINGS
+from ..spec.settings import MODELS, PROTOCOLS, SCHEDULES, SETTING_TYPES
 from ..training.presets import PRESET_NAMES
 from .options import machine_options, seen_option, together
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from ..config import PRECISIONS
 from ..data.read import check_outside
 from ..errors import InputError, require
+from ..spec.config import PRECISIONS
 from ..studies.options import STUDIES, TIMINGS, StudyOptions
 from ..training.presets import PRESET_NAMES, check_overrides
 from .data_options import DataFlags, data_options

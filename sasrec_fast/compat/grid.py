@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..packed import Packed, as_ids
+from ..spec.packed import Packed, as_ids
 
 P = ParamSpec("P")
 R = TypeVar("R")

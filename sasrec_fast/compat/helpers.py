@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..config import Objective, SASRecConfig
 from ..data.histories import Histories, offsets_of
 from ..errors import InputError
 from ..ops.choice import choose
-from ..packed import Packed, Ragged
+from ..spec.config import Objective, SASRecConfig
+from ..spec.packed import Packed, Ragged
 from .grid import id_array
 
 UserItems = Mapping[int, Sequence[int]]

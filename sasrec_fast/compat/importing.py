@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..config import SASRecConfig
 from ..data.ids import PADDING, Ids, id_text
 from ..errors import InputError, check_choice
-from ..model import SASRec
+from ..model.network import SASRec
 from ..recommender import Recommender
+from ..spec.config import SASRecConfig
 from .files import plain_tensors, read_ids, read_state
 from .sources import SOURCES, Source
 

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..config import BACKENDS, SASRecConfig
 from ..errors import InputError, check_choice
 from ..ops.backend import Backend
 from ..ops.choice import choose
-from ..ops.counters import fresh_key
+from ..ops.definition.counters import fresh_key
 from ..ops.weights import Affine, BlockWeights, Weights
+from ..spec.config import BACKENDS, SASRecConfig
 from .gradients import FixedPaddingRow, Recomputed
 from .grid import Grid, beside, id_array, pack_grid, untraced
 from .sources import SOURCES

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..disk.atomic import replacing_file, write_json
 from ..errors import InputError, require
-from ..files import replacing_file, write_json
-from ..parameters import SASRecParameters
+from ..model.parameters import SASRecParameters
+from ..model.reference import ReferenceSASRec
 from ..recommender import Recommender
-from ..reference import ReferenceSASRec
 
 FORMAT, VERSION = "sasrec-fast onnx", 1
 _OPSET = 18

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from ..config import AdamSettings, Objective, SASRecConfig
 from ..errors import BackendError
-from ..packed import Batch, Packed, Ragged, pack
-from . import losses, ranking, sampling
-from .adam import Adam
-from .counters import EMBEDDING_SITE, Dropout, block_site
-from .layers import FfnForm, FfnWeights, Layers, Sequences
+from ..spec.config import AdamSettings, Objective, SASRecConfig
+from ..spec.packed import Batch, Packed, Ragged, pack
+from .definition import losses, ranking, sampling
+from .definition.adam import Adam
+from .definition.counters import EMBEDDING_SITE, Dropout, block_site
+from .definition.layers import FfnForm, FfnWeights, Layers, Sequences
 from .step import Stepper, StepSettings
 from .weights import Weights
 

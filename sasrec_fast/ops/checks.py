@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..config import Objective, SASRecConfig
 from ..errors import InputError
-from ..packed import Batch, Packed, Ragged, as_ids
+from ..spec.config import Objective, SASRecConfig
+from ..spec.packed import Batch, Packed, Ragged, as_ids
 
 
 def check_ids(ids: Tensor, largest: int) -> Tensor:

@@ -9,8 +9,8 @@ import warnings
 import torch
 from torch import Tensor
 
-from ..config import BACKENDS
 from ..errors import BackendError, check_choice
+from ..spec.config import BACKENDS
 from .backend import Backend
 
 _CLASSES = {"cpu": "CpuBackend", "triton": "TritonBackend"}
@@ -33,7 +33,7 @@ def load(name: str) -> Backend:
     """A back end by name, whether or not it can run here: ask its `refusal`."""
     if name not in _loaded:
         check_choice("back end", name, BACKENDS[1:])
-        _loaded[name] = getattr(importlib.import_module(f"{__package__}.{name}"), _CLASSES[name])()
+        _loaded[name] = getattr(importlib.import_module(f"{__package__}.{name}.backend"), _CLASSES[name])()
     return _loaded[name]
 
 

@@ -17,12 +17,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..config import SASRecConfig
-from ..packed import Packed
+from ..spec.config import SASRecConfig
+from ..spec.packed import Packed
 from .backend import Backend
-from .counters import Dropout
-from .layers import FfnForm, FfnWeights, Sequences
-from .losses import refuse_second_derivative
+from .definition.counters import Dropout
+from .definition.layers import FfnForm, FfnWeights, Sequences
+from .definition.losses import refuse_second_derivative
 from .weights import Affine, Weights
 
 Options = dict[str, Any]

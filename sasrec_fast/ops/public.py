@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from ..config import ACTIVATIONS, WIRINGS
 from ..errors import InputError, check_choice
+from ..spec.config import ACTIVATIONS, WIRINGS
 from .checks import check_ids, check_offsets, check_shape, check_type
 from .choice import choose
-from .counters import Dropout, fresh_key
-from .layers import FfnForm, FfnWeights, Sequences
+from .definition.counters import Dropout, fresh_key
+from .definition.layers import FfnForm, FfnWeights, Sequences
 from .weights import Affine
 
 

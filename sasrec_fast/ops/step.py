@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..config import AdamSettings, Objective, SASRecConfig
-from ..packed import Batch, Ragged
-from .adam import Adam, Gradients
-from .counters import step_keys
+from ..spec.config import AdamSettings, Objective, SASRecConfig
+from ..spec.packed import Batch, Ragged
+from .definition.adam import Adam, Gradients
+from .definition.counters import step_keys
 from .weights import Weights
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..config import SASRecConfig
+from ..spec.config import SASRecConfig
 
 
 class Affine(NamedTuple):

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..data import Histories, Split
 from ..errors import InputError
-from ..learner import Learner
-from ..settings import MACHINE_SETTINGS, NETWORK_SETTINGS, Settings
+from ..model.learner import Learner
+from ..spec.settings import MACHINE_SETTINGS, NETWORK_SETTINGS, Settings
 from ..training import presets
 from ..training.models import settings_from
 from .model import Model

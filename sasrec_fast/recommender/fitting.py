@@ -14,9 +14,9 @@ from ..data.footprint import Footprint
 from ..data.outliers import popularity
 from ..data.read import split_log
 from ..errors import InputError
-from ..evaluation import evaluate
-from ..learner import Processes
-from ..settings import Settings
+from ..evaluation.evaluator import evaluate
+from ..model.learner import Processes
+from ..spec.settings import Settings
 from ..training import loop, presets
 from ..training.capacity import check_disk, check_memory
 from ..training.checkpoint import fingerprint

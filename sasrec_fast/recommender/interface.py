@@ -10,20 +10,21 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from ..attention import attention_maps
 from ..data import Histories, Ids, Log
 from ..data.ids import id_text
 from ..data.read import check_outside
 from ..errors import InputError, check_choice
-from ..evaluation import Evaluation, evaluate
-from ..learner import Learner, Processes
-from ..model import SASRec
-from ..packed import Packed
-from ..parameters import SASRecParameters
-from ..settings import NETWORK_SETTINGS, PROTOCOLS, Settings, checked
+from ..evaluation.evaluator import evaluate
+from ..evaluation.metrics import Evaluation
+from ..model.attention import attention_maps
+from ..model.learner import Learner, Processes
+from ..model.network import SASRec
+from ..model.parameters import SASRecParameters
+from ..model.sasrec import SASRecLearner
+from ..spec.packed import Packed
+from ..spec.settings import NETWORK_SETTINGS, PROTOCOLS, Settings, checked
 from ..training.events import Callback
 from ..training.presets import PRESET_NAMES, check_overrides
-from ..training.sasrec import SASRecLearner
 from .fitting import Fitting
 from .model import Model
 from .recommendations import Attention, Recommendation, Recommendations, UserLists

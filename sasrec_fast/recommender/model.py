@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..data import HeldOut, Ids, Log, Split
 from ..data.footprint import Footprint
-from ..learner import Learner
+from ..model.learner import Learner
 from ..training.models import make_learner
 
 State = dict[str, Tensor]

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ..data import Histories
 from ..data.histories import blocks_of, offsets_of
-from ..learner import as_ragged
+from ..model.learner import as_ragged
+from ..model.sasrec import SASRecLearner
 from ..ops.backend import Searcher
-from ..packed import Ragged
-from ..training.sasrec import SASRecLearner
+from ..spec.packed import Ragged
 from .model import Model
 
 _BLOCK_ENTRIES = 1 << 19  # input events and results

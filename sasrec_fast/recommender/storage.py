@@ -15,11 +15,11 @@ from torch import Tensor
 from .. import __version__
 from ..data import Ids
 from ..data.footprint import Footprint
+from ..disk.atomic import damaged, read_json, replacing_folder, write_json
+from ..disk.tensors import grouped, read_tensors, ungrouped, write_tensors
 from ..errors import InputError
-from ..files import damaged, read_json, replacing_folder, write_json
-from ..learner import Learner
-from ..settings import MACHINE_SETTINGS
-from ..tensor_files import grouped, read_tensors, ungrouped, write_tensors
+from ..model.learner import Learner
+from ..spec.settings import MACHINE_SETTINGS
 from ..training.capacity import model_bytes
 from ..training.models import all_finite, check_device, make_learner, settings_from
 from .model import Measured, Model

@@ -9,7 +9,7 @@ from ..data import HeldOut, Log, Split
 from ..data.read import split_log
 from ..data.splits import held_out, training_lengths
 from ..errors import InputError
-from ..learner import Learner
+from ..model.learner import Learner
 from ..training.checkpoint import fingerprint
 from .model import Model
 from .source import OWN_FILES, Source, check_numbering, in_rows_of, logger, without_learnt

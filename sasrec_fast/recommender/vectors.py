@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..data import Log
 from ..data.histories import blocks_of
-from ..files import replacing_file, write_json
+from ..disk.atomic import replacing_file, write_json
 from .search import Search
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from ..disk.atomic import damaged, is_fixed, read_json, replacing_file, write_json
+from ..disk.tensors import read_tensors, write_tensors
 from ..errors import InputError
-from ..files import damaged, is_fixed, read_json, replacing_file, write_json
-from ..tensor_files import read_tensors, write_tensors
 from ..training.checkpoint import Checkpoint, State
 from ..training.events import Epoch, Event, Started
 from .storage import INNER_WORK_FOLDER, METRICS

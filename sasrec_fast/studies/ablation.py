@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..config import WIRINGS
-from ..settings import Settings
+from ..spec.config import WIRINGS
+from ..spec.settings import Settings
 from .lab import NO_POSITIONS, Lab
 from .result import Dots, Figure, Line, Lines, Result, Table
 from .runs import Job

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from ..attention import attention_maps
 from ..data import Histories
-from ..learner import as_ragged
-from ..model import SASRec
-from ..packed import pack
+from ..model.attention import attention_maps
+from ..model.learner import as_ragged
+from ..model.network import SASRec
+from ..spec.packed import pack
 
 _CELLS_AT_ONCE = 1 << 21
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..data import read_items
 from ..errors import InputError, check_choice
-from ..model import SASRec
+from ..model.network import SASRec
 from .attending import Affinity, Recency, each_map, uniform
 from .lab import NO_POSITIONS, Lab
 from .result import Figure, Heatmap, Result, Table

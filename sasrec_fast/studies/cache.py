@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .. import __version__
+from ..disk.atomic import replacing_file
+from ..disk.tensors import read_notes, read_tensors, write_tensors
 from ..errors import InputError
-from ..files import replacing_file
-from ..tensor_files import read_notes, read_tensors, write_tensors
 
 _FORMAT = 1
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..data import HeldOut, Split
 from ..errors import InputError
-from ..settings import MACHINE_SETTINGS, Settings
+from ..spec.settings import MACHINE_SETTINGS, Settings
 from ..training.events import Epoch, Event
 from ..training.presets import DENSE_FROM, LogShape, resolve
 from .cache import Cache, Entry

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
+from ..disk.atomic import read_json, replacing_file, write_json
 from ..errors import InputError
-from ..files import read_json, replacing_file, write_json
 from ..recommender.recommendations import csv_cell
 from .lab import Lab
 from .machine import describe

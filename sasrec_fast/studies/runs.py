@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..baselines import TunedLearner
 from ..data import Split
-from ..evaluation import Evaluation
-from ..learner import Learner
-from ..settings import Settings
+from ..evaluation.metrics import Evaluation
+from ..model.learner import Learner
+from ..spec.settings import Settings
 from ..training.capacity import free_memory, is_out_of_memory, memory_needed
 from ..training.events import Callback
 from ..training.loop import train

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ..data import Histories
-from ..settings import SASREC_MODELS
+from ..spec.settings import SASREC_MODELS
 from ..training.capacity import free_memory
 from ..training.presets import LAZY_FROM
 from .cells import Cell, measure

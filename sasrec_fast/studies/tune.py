@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from ..errors import InputError, require
-from ..settings import MACHINE_SETTINGS
+from ..spec.settings import MACHINE_SETTINGS
 from ..training.presets import implied_by
 from .lab import Lab
 from .result import Figure, Line, Lines, Result, Table

@@ -9,7 +9,7 @@ import torch
 
 from ..data import Histories
 from ..errors import InputError
-from ..settings import SASREC_MODELS, Settings
+from ..spec.settings import SASREC_MODELS, Settings
 from .models import check_device
 
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ..data import Split
+from ..disk.atomic import damaged, replacing_file
+from ..disk.tensors import grouped, read_notes, read_tensors, ungrouped, write_tensors
 from ..errors import InputError
-from ..files import damaged, replacing_file
-from ..tensor_files import grouped, read_notes, read_tensors, ungrouped, write_tensors
 from .events import Epoch
 
 VERSION = 2

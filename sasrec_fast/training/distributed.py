@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import InputError, SASRecError
-from ..learner import Processes
-from ..ops.adam import Gradients
+from ..model.learner import Processes
+from ..ops.definition.adam import Gradients
 from .distributed_local import NoSharedMemoryError, SharedMemory
 from .models import check_device
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..settings import Settings
+from ..spec.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,9 @@ import torch
 
 from ..data import HeldOut, Split
 from ..errors import InputError
-from ..evaluation import Evaluation, Evaluator, evaluate
-from ..learner import Learner, Processes
+from ..evaluation.evaluator import Evaluator, evaluate
+from ..evaluation.metrics import Evaluation
+from ..model.learner import Learner, Processes
 from .checkpoint import Checkpoint, Progress, State, fingerprint
 from .distributed import check_agreement
 from .events import Callback, Epoch, Event, Started, Steps

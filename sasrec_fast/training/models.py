@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ..errors import BackendError, InputError, check_choice
-from ..learner import Learner
-from ..settings import MODELS, SETTING_TYPES, Settings
-from .sasrec import SASRecLearner
+from ..model.learner import Learner
+from ..model.sasrec import SASRecLearner
+from ..spec.settings import MODELS, SETTING_TYPES, Settings
 
 _CPU = torch.device("cpu")
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import SASRecError
-from ..evaluation import Evaluation
-from ..settings import Settings
+from ..evaluation.metrics import Evaluation
+from ..spec.settings import Settings
 from .events import Epoch
 
 

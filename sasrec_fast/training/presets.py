@@ -7,7 +7,7 @@ import numpy as np
 from ..data import Split
 from ..data.outliers import longest_ordinary, usual_length
 from ..errors import check_choice
-from ..settings import SASREC_MODELS, Settings
+from ..spec.settings import SASREC_MODELS, Settings
 
 Values = dict[str, Any]
 

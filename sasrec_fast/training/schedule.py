@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..settings import Settings
+from ..spec.settings import Settings
 
 
 def epoch_rates(settings: Settings, epoch: int, steps: int) -> list[float]:

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sasrec_fast.baselines.batching import cheap_dropout, left_padded, unseen_items
-from sasrec_fast.packed import Ragged
+from sasrec_fast.spec.packed import Ragged
 
 
 @given(st.lists(st.lists(st.integers(1, 9), max_size=6), min_size=1, max_size=4), st.integers(1, 7))

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from sasrec_fast.baselines.losses import StockLoss
-from sasrec_fast.config import LOSSES, SAMPLINGS, SHARINGS, Objective, SASRecConfig
-from sasrec_fast.ops.losses import scoring_loss
-from sasrec_fast.packed import Batch, Packed, Ragged, spread
+from sasrec_fast.ops.definition.losses import scoring_loss
+from sasrec_fast.spec.config import LOSSES, SAMPLINGS, SHARINGS, Objective, SASRecConfig
+from sasrec_fast.spec.packed import Batch, Packed, Ragged, spread
 
 HISTORIES = [[1, 2, 3, 4, 5, 6], [7, 2], [9, 8, 3, 3]]
 SEEN = Ragged.from_lists([sorted(set(history)) for history in HISTORIES])

@@ -10,9 +10,9 @@ from sasrec_fast.baselines.caser import Caser
 from sasrec_fast.baselines.gru import GruNetwork
 from sasrec_fast.baselines.tuned import Buckets
 from sasrec_fast.data import Histories
-from sasrec_fast.learner import as_ragged
-from sasrec_fast.packed import Ragged
-from sasrec_fast.settings import Settings
+from sasrec_fast.model.learner import as_ragged
+from sasrec_fast.spec.packed import Ragged
+from sasrec_fast.spec.settings import Settings
 from sasrec_fast.training.models import make_learner, settings_from
 
 

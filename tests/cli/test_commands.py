@@ -8,10 +8,11 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from sasrec_fast import Recommender, selfcheck
+from sasrec_fast import Recommender
 from sasrec_fast.cli import main
 from sasrec_fast.data import shop_log, write_csv
 from sasrec_fast.ops.choice import load
+from sasrec_fast.training import selfcheck
 
 QUICK = ["--dim", 16, "--blocks", 1, "--max-len", 8, "--batch-size", 64, "--lr", 0.02]
 PROGRAM = [sys.executable, "-m", "sasrec_fast"]

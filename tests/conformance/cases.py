@@ -8,10 +8,10 @@ import torch.nn.functional as F
 
 from sasrec_fast import Batch, Objective, SASRec, SASRecConfig
 from sasrec_fast.ops.backend import Backend
-from sasrec_fast.ops.counters import Dropout
+from sasrec_fast.ops.definition.counters import Dropout
 from sasrec_fast.ops.step import Plan
 from sasrec_fast.ops.weights import Affine
-from sasrec_fast.packed import Ragged, pack
+from sasrec_fast.spec.packed import Ragged, pack
 
 # Cases of about 100 tokens at most: those that Triton's interpreter has time for.
 small = pytest.mark.small

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from sasrec_fast.packed import Ragged, pack
+from sasrec_fast.spec.packed import Ragged, pack
 
 from .cases import KEY, LENGTHS, SHARINGS, as_lists, cases, config_of, distinct, histories_of, objective_of
 from .harness import DEFINITION, assert_identical

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sasrec_fast.ops.backend import Backend
-from sasrec_fast.ops.counters import Dropout
+from sasrec_fast.ops.definition.counters import Dropout
 
 from .cases import KEY, GateWatcher, config_of, learned, norm, objective_of
 from .harness import Yardstick, convert, with_gradients

@@ -6,8 +6,8 @@ import math
 import pytest
 import torch
 
-from sasrec_fast.ops.layers import Sequences
-from sasrec_fast.packed import locate, pack
+from sasrec_fast.ops.definition.layers import Sequences
+from sasrec_fast.spec.packed import locate, pack
 
 from .cases import KEY, cases, config_of, dropout, histories_of, learned, offsets_of, small, weights_of
 

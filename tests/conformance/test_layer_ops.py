@@ -5,8 +5,8 @@ import itertools
 import pytest
 import torch
 
-from sasrec_fast.ops.layers import FfnForm, FfnWeights, Sequences
-from sasrec_fast.packed import pack
+from sasrec_fast.ops.definition.layers import FfnForm, FfnWeights, Sequences
+from sasrec_fast.spec.packed import pack
 
 from .cases import (
     LENGTHS,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sasrec_fast.ops.backend import Backend
-from sasrec_fast.packed import Ragged, pack
+from sasrec_fast.spec.packed import Ragged, pack
 
 from .cases import (
     KEY,

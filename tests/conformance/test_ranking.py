@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from sasrec_fast.ops import cpu_search
-from sasrec_fast.ops.cpu import CpuBackend
-from sasrec_fast.ops.ranking import MISS
-from sasrec_fast.packed import Ragged
+from sasrec_fast.ops.cpu import search as cpu_search
+from sasrec_fast.ops.cpu.backend import CpuBackend
+from sasrec_fast.ops.definition.ranking import MISS
+from sasrec_fast.spec.packed import Ragged
 
 from .cases import as_lists, cases, config_of, histories_of, learned, small, weights_of
 from .harness import DEFINITION, assert_identical, threads

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from sasrec_fast import Batch, ReferenceSASRec, SASRec
-from sasrec_fast.config import AdamSettings
-from sasrec_fast.ops.counters import step_keys
+from sasrec_fast.ops.definition.counters import step_keys
 from sasrec_fast.ops.step import StepSettings
+from sasrec_fast.spec.config import AdamSettings
 
 from .cases import VARIANTS, as_lists, config_of, histories_of, objective_of, plan_of, randomised
 

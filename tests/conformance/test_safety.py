@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from sasrec_fast.config import AdamSettings
-from sasrec_fast.ops.adam import Gradients
-from sasrec_fast.ops.layers import Sequences
+from sasrec_fast.ops.definition.adam import Gradients
+from sasrec_fast.ops.definition.layers import Sequences
 from sasrec_fast.ops.step import StepSettings
-from sasrec_fast.packed import Ragged, pack
+from sasrec_fast.spec.config import AdamSettings
+from sasrec_fast.spec.packed import Ragged, pack
 
 from .cases import KEY, LENGTHS, batch_of, config_of, dropout, histories_of, objective_of, plan_of, weights_of
 from .harness import assert_identical, threads

@@ -6,10 +6,10 @@ import math
 import pytest
 import torch
 
-from sasrec_fast.config import AdamSettings
-from sasrec_fast.ops.adam import Gradients
 from sasrec_fast.ops.backend import Backend
+from sasrec_fast.ops.definition.adam import Gradients
 from sasrec_fast.ops.step import Stepper, StepSettings
+from sasrec_fast.spec.config import AdamSettings
 
 from .cases import (
     LENGTHS,

@@ -11,12 +11,12 @@ import torch
 import triton
 import triton.language as tl
 
-from sasrec_fast.config import PRECISIONS, AdamSettings, Objective, SASRecConfig
 from sasrec_fast.kernels import gpu
 from sasrec_fast.kernels.gpu.stand_in_driver import has_product, standing_in, usage
 from sasrec_fast.ops.step import StepSettings
-from sasrec_fast.ops.triton import TritonBackend
-from sasrec_fast.ops.triton_probes import StepVariant, Variant
+from sasrec_fast.ops.triton.backend import TritonBackend
+from sasrec_fast.ops.triton.probes import StepVariant, Variant
+from sasrec_fast.spec.config import PRECISIONS, AdamSettings, Objective, SASRecConfig
 
 pytestmark = pytest.mark.usefixtures("compiler")
 

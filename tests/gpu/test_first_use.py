@@ -10,18 +10,20 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from sasrec_fast import Objective, SASRecConfig
-from sasrec_fast.config import AdamSettings
 from sasrec_fast.errors import BackendError
 from sasrec_fast.kernels.gpu import layer_norm
 from sasrec_fast.kernels.gpu.launch import Run
-from sasrec_fast.ops import triton, triton_probes, triton_step
 from sasrec_fast.ops.backend import Backend
 from sasrec_fast.ops.choice import FallbackWarning
 from sasrec_fast.ops.step import Stepper, StepSettings
-from sasrec_fast.ops.triton import TritonBackend
-from sasrec_fast.ops.triton_samples import Samples
-from sasrec_fast.ops.triton_schedule import Schedule
+from sasrec_fast.ops.triton import backend as triton
+from sasrec_fast.ops.triton import probes as triton_probes
+from sasrec_fast.ops.triton import step as triton_step
+from sasrec_fast.ops.triton.backend import TritonBackend
+from sasrec_fast.ops.triton.samples import Samples
+from sasrec_fast.ops.triton.schedule import Schedule
 from sasrec_fast.ops.weights import Affine
+from sasrec_fast.spec.config import AdamSettings
 
 pytestmark = [pytest.mark.usefixtures("interpreter"), pytest.mark.filterwarnings("error::UserWarning")]
 

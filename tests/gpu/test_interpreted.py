@@ -8,15 +8,15 @@ from click.testing import CliRunner
 
 from sasrec_fast import Objective, SASRecConfig
 from sasrec_fast.cli import main
-from sasrec_fast.config import AdamSettings
 from sasrec_fast.data.generated import Shape, generate, write_csv
 from sasrec_fast.ops.backend import Backend
-from sasrec_fast.ops.counters import Dropout
-from sasrec_fast.ops.layers import Sequences
+from sasrec_fast.ops.definition.counters import Dropout
+from sasrec_fast.ops.definition.layers import Sequences
 from sasrec_fast.ops.step import StepSettings
-from sasrec_fast.ops.triton import TritonBackend
-from sasrec_fast.ops.triton_probes import TOLERANCES, StepVariant, worst_error
-from sasrec_fast.ops.triton_samples import Samples
+from sasrec_fast.ops.triton.backend import TritonBackend
+from sasrec_fast.ops.triton.probes import TOLERANCES, StepVariant, worst_error
+from sasrec_fast.ops.triton.samples import Samples
+from sasrec_fast.spec.config import AdamSettings
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 

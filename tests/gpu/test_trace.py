@@ -7,12 +7,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sasrec_fast import Objective, SASRec, SASRecConfig
-from sasrec_fast.config import AdamSettings
 from sasrec_fast.kernels.gpu.stand_in_driver import standing_in
 from sasrec_fast.ops.step import Plan, StepSettings
-from sasrec_fast.ops.triton import TritonBackend
-from sasrec_fast.ops.triton_step import bucket
-from sasrec_fast.packed import Ragged
+from sasrec_fast.ops.triton.backend import TritonBackend
+from sasrec_fast.ops.triton.step import bucket
+from sasrec_fast.spec.config import AdamSettings
+from sasrec_fast.spec.packed import Ragged
 
 pytestmark = pytest.mark.usefixtures("compiler")
 
@@ -96,7 +96,7 @@ def test_a_lazy_step_launches_as_many_programs_for_any_catalogue():
 
 def test_a_wait_for_the_device_would_show():
     stepper = stepper_on_meta(Objective())
-    waiting = mock.patch("sasrec_fast.ops.triton_step.pack", lambda space, *_: int(space.count))
+    waiting = mock.patch("sasrec_fast.ops.triton.step.pack", lambda space, *_: int(space.count))
     stepper.prepare(plan_of(10, 0, 0.001))
     with waiting, pytest.raises(RuntimeError, match="meta"):
         trace(stepper, plan_of(10, 0, 0.001))

@@ -10,8 +10,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sasrec_fast.ops import counters
-from sasrec_fast.ops.counters import HEAD_STRIDE, Dropout, below, block_site, draws, step_keys
+from sasrec_fast.ops.definition import counters
+from sasrec_fast.ops.definition.counters import HEAD_STRIDE, Dropout, below, block_site, draws, step_keys
 
 WORD, LONG = 2**32 - 1, 2**64 - 1
 ROWS, COLUMNS = torch.arange(2000), torch.arange(128)

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from sasrec_fast import Batch, Objective, Packed, SASRecConfig
-from sasrec_fast.config import LOSSES, SHARINGS
-from sasrec_fast.ops import losses
-from sasrec_fast.packed import Ragged
+from sasrec_fast.ops.definition import losses
+from sasrec_fast.spec.config import LOSSES, SHARINGS
+from sasrec_fast.spec.packed import Ragged
 
 ITEMS, NEGATIVES = 12, 6
 HISTORIES, OWNERS = [[1, 2, 3], [], [4], [5, 6, 5]], [0, 0, 0, 2, 3, 3, 3]

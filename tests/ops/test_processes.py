@@ -6,9 +6,9 @@ import sys
 import torch
 
 from sasrec_fast import Objective, SASRec, SASRecConfig
-from sasrec_fast.config import AdamSettings
 from sasrec_fast.ops.step import Plan, StepSettings
-from sasrec_fast.packed import Ragged
+from sasrec_fast.spec.config import AdamSettings
+from sasrec_fast.spec.packed import Ragged
 
 CONFIG = SASRecConfig(9, dim=8, heads=2, max_len=5)
 

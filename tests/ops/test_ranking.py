@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sasrec_fast.ops import ranking
-from sasrec_fast.packed import Ragged
+from sasrec_fast.ops.definition import ranking
+from sasrec_fast.spec.packed import Ragged
 
 
 @st.composite

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sasrec_fast import Objective, Packed, SASRec, SASRecConfig
-from sasrec_fast.config import AdamSettings
-from sasrec_fast.ops.counters import step_keys
-from sasrec_fast.ops.sampling import negatives
+from sasrec_fast.ops.definition.counters import step_keys
+from sasrec_fast.ops.definition.sampling import negatives
 from sasrec_fast.ops.step import Plan, StepSettings
-from sasrec_fast.packed import Ragged
+from sasrec_fast.spec.config import AdamSettings
+from sasrec_fast.spec.packed import Ragged
 
 KEY = step_keys(0, 0, 1)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from sasrec_fast.cli import main
-from sasrec_fast.settings import SETTING_TYPES
+from sasrec_fast.spec.settings import SETTING_TYPES
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -7,7 +7,7 @@ import pytest
 
 from sasrec_fast import InputError, Recommender
 from sasrec_fast.data import shop_log
-from sasrec_fast.settings import MODELS
+from sasrec_fast.spec.settings import MODELS
 
 STORED = Path(__file__).parent / "stored"
 HISTORY = ["laptop", "mouse", "printer"]

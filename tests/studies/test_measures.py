@@ -9,10 +9,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sasrec_fast.config import PADDINGS, SASRecConfig
 from sasrec_fast.data import Histories
-from sasrec_fast.model import SASRec
-from sasrec_fast.settings import Settings
+from sasrec_fast.model.network import SASRec
+from sasrec_fast.spec.config import PADDINGS, SASRecConfig
+from sasrec_fast.spec.settings import Settings
 from sasrec_fast.studies import timing
 from sasrec_fast.studies.attending import Affinity, Recency, each_map, uniform
 from sasrec_fast.studies.cells import process_context

@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 from sasrec_fast import InputError
 from sasrec_fast.cli import main
 from sasrec_fast.data import Shape, generate, write_csv
-from sasrec_fast.ops.adam import Gradients
+from sasrec_fast.ops.definition.adam import Gradients
 from sasrec_fast.training.distributed import (
     TIMEOUT_SETTING,
     PeerError,

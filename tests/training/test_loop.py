@@ -7,9 +7,9 @@ import torch
 
 from sasrec_fast import InputError
 from sasrec_fast.data import Histories, Ids, Log, everything, leave_one_out, shop_log
-from sasrec_fast.evaluation import Evaluator, evaluate
-from sasrec_fast.settings import Settings
-from sasrec_fast.tensor_files import read_notes, read_tensors, write_tensors
+from sasrec_fast.disk.tensors import read_notes, read_tensors, write_tensors
+from sasrec_fast.evaluation.evaluator import Evaluator, evaluate
+from sasrec_fast.spec.settings import Settings
 from sasrec_fast.training import capacity, loop
 from sasrec_fast.training.checkpoint import Checkpoint
 from sasrec_fast.training.events import Epoch, Steps

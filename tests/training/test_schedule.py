@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sasrec_fast.settings import Settings
+from sasrec_fast.spec.settings import Settings
 from sasrec_fast.training.schedule import epoch_rates
 
 

@@ -1,0 +1,94 @@
+"""The ranks that an evaluation found, and the metrics that follow from them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data import Histories
+from ..errors import InputError, check_choice
+from ..ops.definition.ranking import MISS
+from ..spec.settings import PROTOCOLS
+
+METRICS = ("hr", "ndcg", "mrr")
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """`answer_ranks[protocol]` has, for each right item, how many rivals scored at least as high."""
+
+    answers: Histories  # each case's right items; 0 where the model lacks one, which is a miss
+    answer_ranks: dict[str, np.ndarray]
+    seen: np.ndarray  # whether each answer is in its case's input: a miss too, where seen items are removed
+    case_users: np.ndarray
+    exclude_seen: bool
+    negatives: int
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "Evaluation":
+        parts: dict[str, Any] = {
+            name: np.array(t.numpy()) if t.ndim else t.item() for name, t in tensors.items()
+        }
+        ranks = {protocol: parts.pop(protocol) for protocol in PROTOCOLS if protocol in parts}
+        return cls(Histories(parts.pop("items"), parts.pop("offsets")), ranks, **parts)
+
+    def to_tensors(self) -> dict[str, Tensor]:
+        parts = {field.name: getattr(self, field.name) for field in fields(self)[2:]} | self.answer_ranks
+        parts |= {"items": self.answers.items, "offsets": self.answers.offsets}
+        return {name: torch.tensor(part) for name, part in parts.items()}
+
+    @property
+    def cases(self) -> int:
+        return len(self.answers)
+
+    @property
+    def users(self) -> int:
+        return len(np.unique(self.case_users))
+
+    @property
+    def unknown_targets(self) -> int:
+        return int((self.answers.items == 0).sum())
+
+    @property
+    def seen_targets(self) -> int:
+        return int(self.seen.sum())
+
+    @cached_property
+    def ranks(self) -> dict[str, np.ndarray]:
+        """Each case's best."""
+        starts = self.answers.offsets[:-1]
+        return {name: np.minimum.reduceat(ranks, starts) for name, ranks in self.answer_ranks.items()}
+
+    def values(self, protocol: str, metric: str) -> np.ndarray:
+        """A metric such as "ndcg@10" for each case."""
+        check_choice("protocol", protocol, self.answer_ranks)
+        name, _, cut_off = metric.partition("@")
+        check_choice("metric", name, METRICS)
+        if not cut_off.isdecimal() or int(cut_off) < 1:
+            raise InputError(f"a metric needs a cut-off of 1 or more, as in {name}@10, not {metric!r}")
+        k = min(int(cut_off), MISS)
+        if name != "ndcg":
+            best = self.ranks[protocol].astype(np.float64)
+            return (best < k) / (best + 1 if name == "mrr" else 1.0)
+        ranks, sizes = self.answer_ranks[protocol].astype(np.float64), np.minimum(self.answers.lengths, k)
+        ideal = np.cumsum(1 / np.log2(np.arange(sizes.max()) + 2))[sizes - 1]
+        return np.add.reduceat((ranks < k) / np.log2(ranks + 2), self.answers.offsets[:-1]) / ideal
+
+    def metric(self, protocol: str, metric: str) -> float:
+        return float(self.values(protocol, metric).mean())
+
+    def to_dict(self, ks: Sequence[int] = (10,)) -> dict[str, Any]:
+        names = [f"{metric}@{k}" for k in ks for metric in METRICS]
+        return {
+            "users": self.users,
+            "cases": self.cases,
+            "exclude_seen": self.exclude_seen,
+            "negatives": self.negatives,
+            "unknown_targets": self.unknown_targets,
+            "seen_targets": self.seen_targets,
+            **{protocol: {name: self.metric(protocol, name) for name in names} for protocol in self.ranks},
+        }

@@ -1,0 +1,1 @@
+"""The network, its reference, and what every model offers to the trainer."""

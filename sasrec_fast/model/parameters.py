@@ -1,0 +1,79 @@
+"""The parameters of a SASRec. Both models inherit them, so their state_dicts are the same."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..spec.config import SASRecConfig
+
+
+class Block(nn.Module):
+    def __init__(self, config: SASRecConfig) -> None:
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(config.dim, eps=config.eps)
+        self.qkv = nn.Linear(config.dim, 3 * config.dim)
+        self.out = nn.Linear(config.dim, config.dim) if config.output_projection else None
+        self.ffn_norm = nn.LayerNorm(config.dim, eps=config.eps)
+        self.up = nn.Linear(config.dim, config.hidden_dim)
+        self.down = nn.Linear(config.hidden_dim, config.dim)
+
+
+class SASRecParameters(nn.Module):
+    sinusoids: Tensor | None
+
+    def __init__(self, config: SASRecConfig) -> None:
+        super().__init__()
+        self.config = config
+        positions = config.max_len + config.first_position
+        self.items = _table(config.items + 1, config.dim, padded=True)
+        self.positions = None
+        if config.positions == "learned":
+            self.positions = _table(positions, config.dim, padded=config.padding == "constant")
+        fixed = _sinusoids(positions, config.dim) if config.positions == "sinusoidal" else None
+        self.register_buffer("sinusoids", fixed, persistent=False)
+        self.embedding_norm = nn.LayerNorm(config.dim, eps=config.eps) if config.embedding_norm else None
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.blocks))
+        self.final_norm = nn.LayerNorm(config.dim, eps=config.last_eps) if config.final_norm else None
+        self.output = None if config.tied_output else _table(config.items + 1, config.dim, padded=True)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Xavier's initialisation, as in the paper, with q, k and v each taken as its own matrix."""
+        for name, module in self.named_modules():
+            if isinstance(module, nn.LayerNorm):
+                module.reset_parameters()
+            elif isinstance(module, nn.Linear):
+                for matrix in module.weight.chunk(3 if name.endswith("qkv") else 1):
+                    nn.init.xavier_uniform_(matrix)
+                module.bias.zero_()
+            elif isinstance(module, nn.Embedding):
+                nn.init.xavier_uniform_(module.weight)
+                if module.padding_idx is not None:
+                    module.weight[module.padding_idx] = 0
+
+    @property
+    def position_table(self) -> Tensor | None:
+        return self.sinusoids if self.positions is None else self.positions.weight
+
+    @property
+    def output_table(self) -> Tensor:
+        return (self.items if self.output is None else self.output).weight
+
+    def item_vectors(self) -> Tensor:
+        """[V + 1, D]. An item's score is the dot product of its row with a user's vector."""
+        return self._for_scoring(self.output_table)
+
+    def _for_scoring(self, vectors: Tensor) -> Tensor:
+        return F.normalize(vectors, dim=-1) if self.config.scores == "cosine" else vectors
+
+
+def _table(rows: int, dim: int, padded: bool) -> nn.Embedding:
+    # Given a weight, nn.Embedding skips its own initialisation, which takes a second for a million rows.
+    return nn.Embedding(rows, dim, padding_idx=0 if padded else None, _weight=torch.empty(rows, dim))
+
+
+def _sinusoids(rows: int, dim: int) -> Tensor:
+    feature = torch.arange(dim)
+    angles = torch.arange(rows, dtype=torch.float64)[:, None] / 10_000 ** (feature // 2 * 2 / dim)
+    return torch.where(feature % 2 == 0, angles.sin(), angles.cos()).to(torch.get_default_dtype())

@@ -1,0 +1,237 @@
+"""The `cpu` back end: C++ SIMD kernels. They compute in float32, whatever type comes in."""
+
+import warnings
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...kernels.cpu import loader
+from ...kernels.cpu.arrays import NO_IDS, GradientBuffers, empty, flags, floats, ids, ragged
+from ...kernels.cpu.loader import native
+from ...spec.config import AdamSettings, Objective, SASRecConfig
+from ...spec.packed import Batch, Packed, Ragged
+from ..backend import Backend, Searcher
+from ..checks import check_offsets
+from ..definition.adam import Adam
+from ..definition.layers import Sequences
+from ..definition.losses import WithGradients, refuse_second_derivative
+from ..native import NativeBackend, Tensors
+from ..step import Stepper, StepSettings
+from ..weights import Weights
+from . import arguments
+from .arguments import threads
+from .search import CpuSearcher
+from .step import CpuAdam, CpuStepper
+
+_NARROW = (torch.bfloat16, torch.float16)
+
+
+class CpuBackend(NativeBackend):
+    name = package = "cpu"
+
+    @property
+    def precisions(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("fp32", "bf16") if native().has_bf16() else ("fp32",)
+
+    def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        if device.type != "cpu":
+            return f"its kernels run on the CPU, and the tensors are on {device}"
+        if dtype != torch.float32 and dtype not in _NARROW:
+            return f"its kernels take float32, bfloat16 or float16, not {dtype}"
+        try:
+            native()
+        except ImportError as error:
+            return (
+                f"the C++ kernels were not built ({error}). To get them, install a C++17 compiler "
+                "(g++ or clang++) and Python's headers, then run in the checkout: pip install -e ."
+            )
+        except ValueError as error:
+            return str(error)
+        return None
+
+    def instruction_sets(self) -> list[str]:
+        return loader.instruction_sets()
+
+    def instruction_set(self) -> str:
+        return loader.instruction_set()
+
+    def using(self, instruction_set: str) -> AbstractContextManager[None]:
+        return loader.using(instruction_set)
+
+    def peak_gflops(self) -> float:
+        """Measured now, in fp32, on torch's number of threads: the best of several short runs."""
+        return max(native().peak_gflops(threads()) for _ in range(8))
+
+    def run(self, op: str, tensors: Tensors, **options: Any) -> tuple[Tensor, ...]:
+        if not any(tensor is not None and tensor.dtype in _NARROW for tensor in tensors):
+            return super().run(op, tensors, **options)
+        widened = [t.float() if t is not None and t.dtype in _NARROW else t for t in tensors]
+        dtype = next(tensor.dtype for tensor in tensors if tensor is not None)
+        return tuple(output.to(dtype) for output in super().run(op, widened, **options))
+
+    def sampled_scores(self, hidden: Tensor, table: Tensor, ids: Tensor) -> Tensor:
+        # Shared rows are one plain matrix product, with nothing to fuse.
+        return (Backend if ids.ndim == 1 else NativeBackend).sampled_scores(self, hidden, table, ids)
+
+    def last_query_attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -> Tensor:
+        # Only for callers that want gradients: the kernel for it is fused into `last_hidden`.
+        check_offsets(sequences.offsets, k.shape[0], sequences.longest)
+        return super().last_query_attention(q, k, v, sequences)
+
+    def hidden(self, weights: Weights, config: SASRecConfig, packed: Packed, key: Tensor | None) -> Tensor:
+        if torch.compiler.is_compiling():
+            return self.op_by_op(weights, config, packed, key)
+        return _States.apply(weights, config, packed, key, weights.items, *weights.dense(config))
+
+    def last_hidden(self, weights: Weights, config: SASRecConfig, packed: Packed) -> Tensor:
+        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return super().last_hidden(weights, config, packed)
+        states = empty(packed.offsets.shape[0] - 1, config.dim)
+        network = arguments.kept_network(weights, config)
+        network.last_states(arguments.packed_arrays(packed), states.numpy(), threads())
+        return states.to(weights.items.dtype)
+
+    def scoring_loss(
+        self, hidden: Tensor, table: Tensor, batch: Batch, objective: Objective, cosine: bool
+    ) -> Tensor:
+        form, scored, touches = _scoring(batch, objective, table.shape[0], table.shape[0], cosine)
+        dhidden, buffers = empty(*hidden.shape), GradientBuffers(0, touches, table.shape[1])
+        loss, rows = native().loss(
+            *(floats(hidden), [floats(table)], table.shape[1], ids(batch.packed.offsets), form, scored),
+            *(dhidden.numpy(), buffers.arrays, threads()),
+        )
+        return _tied(loss, [dhidden, buffers.whole_table(rows, table.shape[0])], [hidden, table])
+
+    def loss(
+        self, weights: Weights, config: SASRecConfig, batch: Batch, objective: Objective, key: Tensor | None
+    ) -> Tensor:
+        network, tables, dense = arguments.network(weights, config), weights.tables(), weights.dense(config)
+        size = weights.items.shape[0]
+        form, scored, touches = _scoring(
+            batch, objective, size, size * len(tables), config.scores == "cosine"
+        )
+        buffers = GradientBuffers(network.dense_size, touches, config.dim)
+        rates = arguments.dropout_rates(config, training=key is not None)
+        loss, rows = network.gradients(
+            *(arguments.packed_arrays(batch.packed), form, scored, rates, arguments.key_value(key)),
+            *(False, buffers.arrays, threads()),
+        )
+        gradients = [*buffers.whole_table(rows, size * len(tables)).split(size), *buffers.split(dense)]
+        return _tied(loss, gradients, tables + dense)
+
+    def top_k(
+        self,
+        users: Tensor,
+        table: Tensor,
+        k: int,
+        exclude: Ragged | None = None,
+        allowed: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        scores, items = empty(users.shape[0], k), np.empty((users.shape[0], k), np.int32)
+        ranked = _ranked(users, table, exclude)
+        native().top_k(*ranked, k, flags(allowed), NO_IDS, scores.numpy(), items, threads())
+        return scores.to(users.dtype), torch.from_numpy(items)
+
+    def rank(self, users: Tensor, table: Tensor, targets: Tensor, exclude: Ragged | None = None) -> Tensor:
+        ranks = np.empty(users.shape[0], np.int32)
+        native().rank(*_ranked(users, table, exclude), ids(targets), ranks, threads())
+        return torch.from_numpy(ranks)
+
+    def pack(self, histories: Ragged, config: SASRecConfig, first_row: int = 0) -> Packed:
+        tokens = int(histories.lengths.clamp(0, config.max_len).sum())
+        arrays, _, longest = arguments.Packer(config, tokens, histories.size)(ragged(histories), first_row)
+        items, positions, row_ids, offsets, key_bias = map(torch.from_numpy, arrays)
+        return Packed(
+            items, positions, row_ids, offsets, longest, None if config.padding == "masked" else key_bias
+        )
+
+    def negatives(
+        self,
+        packed: Packed,
+        config: SASRecConfig,
+        objective: Objective,
+        key: Tensor,
+        *,
+        seen: Ragged | None = None,
+        pool: Tensor | None = None,
+        first_row: int = 0,
+    ) -> Tensor:
+        rows = objective.negative_rows(packed.items.shape[0], packed.offsets.shape[0] - 1)
+        drawn = np.empty((rows, objective.negatives), np.int32)
+        form = (objective.sharing, objective.negatives, config.items)
+        source = (int(key), ragged(seen), ids(pool), first_row)
+        native().negatives(ids(packed.row_ids), ids(packed.offsets), *form, *source, drawn, threads())
+        return torch.from_numpy(drawn)
+
+    def adam(self, weights: Weights, config: SASRecConfig, settings: AdamSettings) -> Adam:
+        return (CpuAdam if _in_place(weights, config) else Adam)(weights, config, settings)
+
+    def stepper(
+        self, weights: Weights, config: SASRecConfig, settings: StepSettings, events: Tensor
+    ) -> Stepper:
+        self.check_precision(settings.precision)
+        if settings.precision == "bf16" and native().bf16_is_slower():
+            warnings.warn("on this processor, precision fp32 trains faster than bf16", stacklevel=2)
+        return (CpuStepper if _in_place(weights, config) else Stepper)(
+            self, weights, config, settings, events
+        )
+
+    def searcher(self, weights: Weights, config: SASRecConfig, table: Tensor) -> Searcher:
+        return CpuSearcher(self, weights, config, table)
+
+
+class _States(torch.autograd.Function):
+    """The whole network as one node: half the time of op by op, and no activations kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, weights: Weights, config: SASRecConfig, packed: Packed, key: Any, *learned: Tensor
+    ) -> Any:
+        ctx.call = weights, config, packed
+        ctx.dropout = arguments.dropout_rates(config, key is not None), arguments.key_value(key)
+        ctx.save_for_backward(packed.items, *learned)  # so that torch notices if they change before backward
+        states = empty(packed.items.shape[0], config.dim)
+        network = arguments.kept_network(weights, config)
+        network.states(arguments.packed_arrays(packed), *ctx.dropout, states.numpy(), threads())
+        return states.to(weights.items.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        refuse_second_derivative()
+        items, table, *dense = ctx.saved_tensors
+        weights, config, packed = ctx.call  # not forward's views of them: their memory may have moved
+        network = arguments.kept_network(weights, config)
+        buffers = GradientBuffers(network.dense_size, min(items.shape[0], table.shape[0]), table.shape[1])
+        rows = network.states_backward(
+            arguments.packed_arrays(packed), *ctx.dropout, floats(upstream), buffers.arrays, threads()
+        )
+        return None, None, None, None, buffers.whole_table(rows, table.shape[0]), *buffers.split(dense)
+
+
+def _in_place(weights: Weights, config: SASRecConfig) -> bool:
+    """Whether the kernels can update these parameters where they lie."""
+    tensors = weights.tables() + weights.dense(config)
+    return all(tensor.dtype == torch.float32 and tensor.is_contiguous() for tensor in tensors)
+
+
+def _ranked(users: Tensor, table: Tensor, exclude: Ragged | None) -> tuple[Any, ...]:
+    return floats(users), [floats(table)], table.shape[1], ragged(exclude)
+
+
+def _scoring(
+    batch: Batch, objective: Objective, rows: int, all_rows: int, cosine: bool
+) -> tuple[Any, Any, int]:
+    count, drawn = (1, 0) if batch.negatives is None else (batch.negatives.shape[1], batch.negatives.numel())
+    touches = arguments.table_touches(objective, batch.targets.shape[0], drawn, all_rows)
+    return (
+        arguments.loss_form(objective, count, rows - 1, cosine),
+        arguments.target_arrays(batch, objective),
+        touches,
+    )
+
+
+def _tied(loss: float, gradients: list[Tensor], inputs: list[Tensor]) -> Tensor:
+    return WithGradients.apply(torch.tensor(loss, dtype=torch.float32, device="cpu"), gradients, *inputs)

@@ -1,0 +1,126 @@
+"""The definition of each layer op, in plain PyTorch. Activations are [T, D]; q, k and v are [T, H, D/H]."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...spec.config import SASRecConfig
+from ...spec.packed import Packed, locate
+from ..weights import Affine, Weights
+from .counters import HEAD_STRIDE, Dropout
+
+
+class Sequences(NamedTuple):
+    """What attention needs of a `Packed`."""
+
+    offsets: Tensor
+    longest: int
+    key_bias: Tensor | None
+
+
+class FfnWeights(NamedTuple):
+    norm: Affine
+    up: Affine
+    down: Affine
+
+
+class FfnForm(NamedTuple):
+    wiring: str
+    activation: str
+    residual: bool
+    eps: float
+
+
+class Layers:
+    def embed(self, weights: Weights, config: SASRecConfig, packed: Packed, dropout: Dropout) -> Tensor:
+        x = F.embedding(packed.items, weights.items) * config.embedding_scale
+        if weights.positions is not None:
+            x = x + F.embedding(packed.positions, weights.positions)
+        x = torch.where((packed.items != 0)[:, None], x, x.detach())  # pads teach the tables nothing
+        return dropout.apply(_norm(x, weights.embedding_norm, config.eps))
+
+    def qkv(self, x: Tensor, norm: Affine, qkv: Affine, wiring: str, eps: float) -> tuple[Tensor, ...]:
+        """q, k and v, each [T, D], and the residual that the wiring selects."""
+        normed = x if wiring == "post" else _norm(x, norm, eps)
+        source, residual = (x, normed) if wiring == "paper" else (normed, x)
+        dim = x.shape[1]
+        k, v = F.linear(source, qkv.weight[dim:], qkv.bias[dim:]).chunk(2, 1)
+        return F.linear(normed, qkv.weight[:dim], qkv.bias[:dim]), k, v, residual
+
+    def causal_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, dropout: Dropout
+    ) -> Tensor:
+        rows, index = locate(sequences.offsets, q.shape[0])
+        probs = attention_weights(q, k, sequences)
+        if dropout.rate:
+            heads, keys = (torch.arange(size, device=q.device) for size in (q.shape[1], sequences.longest))
+            kept = dropout.keep(heads[:, None] * HEAD_STRIDE + keys)
+            factor = _by_head(kept, rows, index, sequences).to(probs.dtype) / (1 - dropout.rate)
+            if sequences.key_bias is not None:
+                # Such a key stands for many equal ones, whose own masks would average out.
+                many = _padded(sequences.key_bias > 0, rows, index, sequences)
+                factor = torch.where(many[:, None, None], 1, factor)
+            probs = probs * factor
+        return (probs @ _by_head(v, rows, index, sequences)).transpose(1, 2)[rows, index]
+
+    def last_query_attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -> Tensor:
+        """For inference: q is [B, H, D/H], each sequence's last query. An empty sequence gives zeros."""
+        rows, index = locate(sequences.offsets, k.shape[0])
+        logits = (q[rows] * k).sum(2) * q.shape[2] ** -0.5
+        if sequences.key_bias is not None:
+            logits = logits + sequences.key_bias[:, None].to(logits.dtype)
+        probs = _padded(logits, rows, index, sequences, -torch.inf).softmax(1)[rows, index]
+        return torch.zeros_like(q).index_add_(0, rows, (probs[..., None] * v).to(q.dtype))
+
+    def attention_out(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        projection: Affine | None,
+        norm: Affine | None,
+        eps: float,
+        dropout: Dropout,
+    ) -> Tensor:
+        x = dropout.apply(x if projection is None else F.linear(x, *projection))
+        return _norm(x if residual is None else residual + x, norm, eps)
+
+    def ffn(self, x: Tensor, weights: FfnWeights, form: FfnForm, inner: Dropout, outer: Dropout) -> Tensor:
+        normed = x if form.wiring == "post" else _norm(x, weights.norm, form.eps)
+        activation = F.relu if form.activation == "relu" else F.gelu
+        y = outer.apply(F.linear(inner.apply(activation(F.linear(normed, *weights.up))), *weights.down))
+        if form.residual:
+            y = y + (normed if form.wiring == "paper" else x)
+        return _norm(y, weights.norm, form.eps) if form.wiring == "post" else y
+
+    def layer_norm(self, x: Tensor, norm: Affine, eps: float) -> Tensor:
+        return _norm(x, norm, eps)
+
+    def sampled_scores(self, hidden: Tensor, table: Tensor, ids: Tensor) -> Tensor:
+        """hidden . table[ids] as [T, K], for ids [T, K] or [K]."""
+        rows = F.embedding(ids, table)
+        return hidden @ rows.T if ids.ndim == 1 else (rows @ hidden[..., None])[..., 0]
+
+
+def attention_weights(q: Tensor, k: Tensor, sequences: Sequences) -> Tensor:
+    """[B, H, longest, longest], each sequence from the left. Rows past a sequence's end mean nothing."""
+    rows, index = locate(sequences.offsets, q.shape[0])
+    logits = _by_head(q * q.shape[2] ** -0.5, rows, index, sequences) @ _by_head(k, rows, index, sequences).mT
+    if sequences.key_bias is not None:
+        logits = logits + _padded(sequences.key_bias.to(logits.dtype), rows, index, sequences)[:, None, None]
+    later = torch.ones(logits.shape[2:], dtype=torch.bool, device=q.device).triu(1)
+    return logits.masked_fill(later, -torch.inf).softmax(3)
+
+
+def _norm(x: Tensor, norm: Affine | None, eps: float) -> Tensor:
+    return x if norm is None else F.layer_norm(x, x.shape[1:], norm.weight, norm.bias, eps)
+
+
+def _padded(x: Tensor, rows: Tensor, index: Tensor, sequences: Sequences, fill: float = 0) -> Tensor:
+    shape = (sequences.offsets.shape[0] - 1, sequences.longest, *x.shape[1:])
+    return x.new_full(shape, fill).index_put((rows, index), x)
+
+
+def _by_head(x: Tensor, rows: Tensor, index: Tensor, sequences: Sequences) -> Tensor:
+    return _padded(x, rows, index, sequences).transpose(1, 2)

@@ -1,0 +1,1 @@
+"""The `triton` back end: glue between the op contract and the GPU kernels."""

@@ -1,0 +1,221 @@
+"""Seeded calls of each op, which between them take every branch of its kernels.
+
+The first-use check, the compile check and the GPU check all run these, at different sizes.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...spec.config import WIRINGS, AdamSettings, Objective, SASRecConfig
+from ...spec.packed import Batch, Ragged, pack
+from ..definition.adam import Gradients
+from ..definition.counters import Dropout
+from ..definition.layers import FfnForm, FfnWeights, Sequences
+from ..step import Plan
+from ..weights import Affine, BlockWeights, Weights
+
+
+class Call(NamedTuple):
+    method: str  # of a back end
+    arguments: tuple[Any, ...]
+    options: dict[str, Any] | None = None
+
+
+class Samples:
+    """Tensors on the host. Activations have `dtype` and parameters `learned`; both require gradients.
+
+    `size` is the heads of attention, the hidden width of a feed-forward layer, or the ids for each token.
+    """
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        learned: torch.dtype,
+        dim: int,
+        size: int,
+        lengths: Sequence[int],
+        items: int,
+    ) -> None:
+        self.dtype, self.learned, self.dim, self.size, self.lengths = dtype, learned, dim, size, list(lengths)
+        self.random = torch.Generator().manual_seed(0)
+        self.config = SASRecConfig(items, dim, max_len=max(lengths))
+        self.histories = self._sets(self.lengths)
+        self.packed = pack(self.histories, self.config)
+        self.tokens = len(self.packed.items)
+        self.key = torch.tensor([0x1234_5678_9ABC_DEF0])
+
+    def calls(self, op: str) -> Iterator[Call]:
+        return getattr(self, f"_{op}")()
+
+    def weights(self, config: SASRecConfig) -> Weights:
+        dim, positions = config.dim, config.max_len + config.first_position
+
+        def block() -> BlockWeights:
+            out = self._linear(dim, dim) if config.output_projection else None
+            return BlockWeights(
+                self._norm(), self._linear(3 * dim, dim), out, *self._ffn_weights(config.hidden_dim)
+            )
+
+        return Weights(
+            self._table(config.items + 1),
+            None if config.positions == "none" else self._table(positions),
+            self._norm() if config.embedding_norm else None,
+            [block() for _ in range(config.blocks)],
+            self._norm() if config.final_norm else None,
+            None if config.tied_output else self._table(config.items + 1),
+        )
+
+    def plan(self, batch_size: int) -> Plan:
+        windows = self._sets([length + 1 for length in self.lengths if length])
+        steps = -(-windows.size // batch_size)
+        return Plan(windows, _distinct(windows), batch_size, 0, [0.05] * steps)
+
+    def _embed(self) -> Iterator[Call]:
+        for norm, positions in itertools.product((False, True), ("learned", "none")):
+            config = replace(
+                self.config, blocks=0, positions=positions, embedding_norm=norm, final_norm=False
+            )
+            yield Call("embed", (self.weights(config), config, self.packed, self._dropout()))
+
+    def _qkv(self) -> Iterator[Call]:
+        for wiring in WIRINGS:
+            yield Call(
+                "qkv", (self._states(), self._norm(), self._linear(3 * self.dim, self.dim), wiring, 1e-5)
+            )
+
+    def _causal_attention(self) -> Iterator[Call]:
+        for bias, rate in ((False, 0.0), (True, 0.2)):
+            qkv = [self._heads(self.tokens) for _ in "qkv"]
+            yield Call("causal_attention", (*qkv, self._sequences(bias), self._dropout(rate)))
+
+    def _last_query_attention(self) -> Iterator[Call]:
+        qkv = [self._heads(rows) for rows in (len(self.lengths), self.tokens, self.tokens)]
+        yield Call("last_query_attention", (*qkv, self._sequences(True)))
+
+    def _attention_out(self) -> Iterator[Call]:
+        projection = self._linear(self.dim, self.dim)
+        for parts in (
+            (self._states(), projection, self._norm()),
+            (None, None, self._norm()),
+            (None, projection, None),
+        ):
+            yield Call("attention_out", (self._states(), *parts, 1e-5, self._dropout()))
+
+    def _ffn(self) -> Iterator[Call]:
+        for wiring, activation in zip(WIRINGS, ("relu", "gelu", "relu"), strict=True):
+            form, inner = FfnForm(wiring, activation, True, 1e-5), self._dropout()
+            outer = inner._replace(site=inner.site + 1)
+            yield Call("ffn", (self._states(), self._ffn_weights(self.size), form, inner, outer))
+
+    def _layer_norm(self) -> Iterator[Call]:
+        yield Call("layer_norm", (self._states(), self._norm(), 1e-5))
+
+    def _sampled_scores(self) -> Iterator[Call]:
+        table = self._table(self.config.items + 1)
+        yield Call("sampled_scores", (self._states(), table, self._ids(self.tokens, self.size)))
+
+    def _gathered_loss(self) -> Iterator[Call]:
+        for loss in ("gbce", "bpr", "sampled-softmax"):
+            yield self._loss(Objective(loss, self.size, temperature=0.5), self.tokens, cosine=loss != "gbce")
+
+    def _shared_loss(self) -> Iterator[Call]:
+        yield self._loss(Objective("softmax"), 0, cosine=False)
+        yield self._loss(Objective("sampled-softmax", 40, sharing="batch", temperature=0.5), 1, cosine=True)
+        yield self._loss(Objective("bce", 20, sharing="sequence"), len(self.lengths), cosine=False)
+
+    def _top_k(self) -> Iterator[Call]:
+        allowed = self._normal(self.config.items + 1) < 1
+        yield Call("top_k", (*self._whole_numbers(), 20, self.histories, allowed))
+
+    def _rank(self) -> Iterator[Call]:
+        yield Call("rank", (*self._whole_numbers(), self._ids(len(self.lengths)), self.histories))
+
+    def _pack(self) -> Iterator[Call]:
+        yield Call("pack", (self.histories, self.config, 3))
+        yield Call(
+            "pack", (self.histories, replace(self.config, padding="constant", position_order="reversed"))
+        )
+
+    def _negatives(self) -> Iterator[Call]:
+        for sharing, pool in (("position", None), ("sequence", self.histories.values), ("batch", None)):
+            arguments = (self.packed, self.config, Objective("bce", 5, sharing=sharing), self.key)
+            yield Call(
+                "negatives", arguments, {"seen": _distinct(self.histories), "pool": pool, "first_row": 3}
+            )
+
+    def _adam(self) -> Iterator[Call]:
+        config = replace(self.config, blocks=0, tied_output=False)
+        for lazy in (False, True):
+            weights = self.weights(config)
+            rows = torch.arange(1, 2 * config.items, 7, dtype=torch.int32)
+            dense = self._normal(sum(tensor.numel() for tensor in weights.dense(config)))
+            gradients = Gradients(1.0, dense.requires_grad_(), rows, self._table(len(rows)))
+            yield Call(
+                "adam", (weights, config, AdamSettings(weight_decay=0.1, clip=1.0, lazy=lazy), gradients)
+            )
+
+    def _loss(self, objective: Objective, rows: int, cosine: bool) -> Call:
+        negatives = self._ids(rows, objective.negatives) if rows else None
+        log_q = self._normal(self.config.items + 1)
+        batch = Batch(self.packed, self._ids(self.tokens), negatives, 4, _distinct(self.histories), log_q)
+        return Call(
+            "scoring_loss", (self._states(), self._table(self.config.items + 1), batch, objective, cosine)
+        )
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.random, dtype=torch.float32)
+
+    def _ids(self, *shape: int, least: int = 0) -> Tensor:
+        return torch.randint(least, self.config.items + 1, shape, generator=self.random, dtype=torch.int32)
+
+    def _sets(self, lengths: list[int]) -> Ragged:
+        return Ragged.from_offsets(self._ids(sum(lengths), least=1), torch.tensor([0, *lengths]).cumsum(0))
+
+    def _states(self) -> Tensor:
+        return self._normal(self.tokens, self.dim).to(self.dtype).requires_grad_()
+
+    def _heads(self, rows: int) -> Tensor:
+        return self._normal(rows, self.size, self.dim // self.size).to(self.dtype).requires_grad_()
+
+    def _whole_numbers(self) -> tuple[Tensor, Tensor]:
+        """Users and a table whose scores are exact in every type, with many ties."""
+        users, table = (self._normal(rows, self.dim) for rows in (len(self.lengths), self.config.items + 1))
+        users, table = users.trunc().clamp(-1, 1).to(self.dtype), table.trunc().clamp(-1, 1).to(self.learned)
+        return users.requires_grad_(), table.requires_grad_()
+
+    def _parameter(self, values: Tensor) -> Tensor:
+        return values.to(self.learned).requires_grad_()
+
+    def _table(self, rows: int) -> Tensor:
+        return self._parameter(self._normal(rows, self.dim) * self.dim**-0.5)
+
+    def _norm(self) -> Affine:
+        return Affine(*(self._parameter(mean + 0.2 * self._normal(self.dim)) for mean in (1, 0)))
+
+    def _linear(self, outputs: int, inputs: int, gain: float = 1.0) -> Affine:
+        weight = self._normal(outputs, inputs) * gain * inputs**-0.5
+        return Affine(self._parameter(weight), self._parameter(0.2 * self._normal(outputs)))
+
+    def _ffn_weights(self, hidden: int) -> FfnWeights:
+        # No unit comes near ReLU's corner, where rounding alone would switch it and change its gradient.
+        up = Affine(
+            self._linear(hidden, self.dim, 0.15).weight, self._parameter((-1.0) ** torch.arange(hidden))
+        )
+        return FfnWeights(self._norm(), up, self._linear(self.dim, hidden))
+
+    def _dropout(self, rate: float = 0.2) -> Dropout:
+        return Dropout(rate, 4, self.key if rate else None, self.packed.row_ids)
+
+    def _sequences(self, bias: bool) -> Sequences:
+        key_bias = (self._normal(self.tokens) - 1).clamp(min=0) if bias else None
+        return Sequences(self.packed.offsets, self.packed.longest, key_bias)
+
+
+def _distinct(sets: Ragged) -> Ragged:
+    rows = zip(sets.starts.tolist(), sets.ends.tolist(), strict=True)
+    return Ragged.from_lists([sorted(set(sets.values[start:end].tolist())) for start, end in rows])

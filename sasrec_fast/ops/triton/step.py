@@ -1,0 +1,253 @@
+"""The fused GPU step. A plan is copied to the device once; then a step is one replay of a CUDA graph."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels.gpu.adam import Progress
+from ...kernels.gpu.loss_terms import Examples
+from ...kernels.gpu.losses import add_loss
+from ...kernels.gpu.negatives import Pool, draw_negatives
+from ...kernels.gpu.pack import Source, Tokens, pack
+from ...kernels.gpu.workspace import Workspace
+from ..step import Plan, Stepper
+from .adam import TritonAdam
+from .backend import TritonBackend, give_up
+from .calls import flat_pool, loss_of
+from .network import forward_and_back
+from .schedule import Fields, Schedule, plan_fields
+
+ACTIVATION_TYPES = {
+    "fp32": torch.float32,
+    "tf32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+}
+# A replay and a plain step differ by the order of atomic additions alone.
+_REPLAY_TOLERANCE = 1e-3
+
+Launcher = Callable[[], None]
+
+
+@contextlib.contextmanager
+def memory_advice() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        error.add_note(
+            "On a GPU, a lower --batch-size or --negatives, or --precision bf16, needs less memory."
+        )
+        raise
+
+
+def bucket(count: int) -> int:
+    """The least of 2^n and 1.5 * 2^n that holds `count`."""
+    step = 1 << max(0, (count - 1).bit_length() - 2)
+    return max(1, count + -count % step)
+
+
+def capture(launches: Launcher, device: torch.device) -> Launcher:
+    """What replays `launches` as a CUDA graph. They have run before, so nothing is left to compile."""
+    if device.type != "cuda":
+        return launches
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize(device)
+    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
+        # Other threads, such as NCCL's watchdog, may go on calling CUDA meanwhile.
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            launches()
+        finally:
+            graph.capture_end()
+    return graph.replay
+
+
+class TritonStepper(Stepper):
+    """Keeps one bucket, that of the largest step so far: programs past a step's real tokens leave at once."""
+
+    adam: TritonAdam
+    backend: TritonBackend
+    graphs = True
+    _bucket: "Bucket | None" = None
+    _sources: tuple[Tensor, ...] = ()
+
+    def run(self, plan: Plan) -> list[float]:
+        with memory_advice(), torch.no_grad():
+            steps = self.prepare(plan)
+            if not steps:
+                return []
+            try:
+                return self._alone(steps) if self.settings.team is None else self._in_team(plan, steps)
+            finally:
+                self.adam.write_weights()
+
+    @property
+    def bucket(self) -> "Bucket":
+        assert self._bucket is not None
+        return self._bucket
+
+    def prepare(self, plan: Plan) -> int:
+        """Puts the plan and the weights where the kernels look for them. Gives the number of steps."""
+        shares = self.shares(plan)[: len(plan.rates)]
+        if not shares:
+            return 0
+        sources = (plan.windows.values, plan.seen.values)
+        if [*map(_identity, sources)] != [*map(_identity, self._sources)]:
+            self._bucket = None
+            # The host's tensors are kept too, so that nothing else can come to have their addresses.
+            self._sources, self.values = sources, [each.to(self.device).contiguous() for each in sources]
+        held = (0, 0, 0) if self._bucket is None else self._bucket.room
+        sequences = max(held[1], min(plan.batch_size, plan.windows.size))
+        fields = plan_fields(plan, shares, sequences, self.config, self.settings)
+        tokens = min(bucket(int(fields["count"].max())), sequences * self.config.max_len)
+        room = (max(held[0], bucket(len(shares))), sequences, max(held[2], tokens))
+        if room != held:
+            self._bucket = None  # frees it first
+            self._bucket = Bucket(self, fields, *room)
+        self.bucket.schedule.upload(fields)
+        self.adam.read_weights()
+        if room != held and self.graphs and (self.device.type == "cuda" or self.backend.checks):
+            self._adopt_graph(min(2, len(shares)))
+        self.bucket.progress.restart()
+        return len(shares)
+
+    def _alone(self, steps: int) -> list[float]:
+        for _ in range(steps):
+            self.bucket.step()
+        losses: list[float] = []
+        for loss, _, applied in self.bucket.progress.records[:steps].tolist():
+            if not applied:
+                return [*losses, math.nan]
+            losses.append(loss)
+        return losses
+
+    def _in_team(self, plan: Plan, steps: int) -> list[float]:
+        """The exchange needs the host, so only the gradient is a graph."""
+        bucket, team = self.bucket, self.settings.team
+        losses: list[float] = []
+        assert team is not None
+        for index in range(steps):
+            bucket.progress.cursor.fill_(index)
+            bucket.step()
+            gradients = team.add_up(self.adam.take_gradients(bucket.schedule.now["scalars"], bucket.touched))
+            if not self.adam.apply_to_padded(gradients, plan.rates[index], plan.first_step + index):
+                return [*losses, math.nan]
+            losses.append(gradients.loss)
+        return losses
+
+    def _adopt_graph(self, steps: int) -> None:
+        """Replays only once a graph has given the same losses and gradient norms as plain launches."""
+        bucket = self.bucket
+        expected = bucket.dry_run(bucket.launch, steps)
+        try:
+            replay = capture(bucket.launch, self.device)
+            found = bucket.dry_run(replay, steps)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            fault = f"capture failed ({str(error).strip().partition(chr(10))[0]})"
+        else:
+            if torch.allclose(found, expected, rtol=_REPLAY_TOLERANCE, atol=0, equal_nan=True):
+                bucket.replay = replay
+                return
+            fault = f"its losses and gradient norms are {found.tolist()}, not {expected.tolist()}"
+        give_up(self.backend.lenient, "the step as a CUDA graph", fault, "launching kernels one by one")
+        self.graphs = False
+        for sums in (self.adam.state.d_dense, self.adam.state.d_tables):
+            sums.zero_()
+
+
+class Bucket:
+    """The buffers and launches of any step of up to so many sequences and tokens."""
+
+    def __init__(
+        self, stepper: TritonStepper, fields: Fields, steps: int, sequences: int, tokens: int
+    ) -> None:
+        self.room = (steps, sequences, tokens)
+        self.config, self.objective, self.adam = stepper.config, stepper.objective, stepper.adam
+        self.updates, self.log_q, self.values = (
+            stepper.settings.team is None,
+            stepper.log_q,
+            stepper.values[0],
+        )
+        self.schedule, self.progress = (
+            Schedule(fields, steps, stepper.device),
+            Progress.of(steps, stepper.device),
+        )
+        self.replay: Launcher | None = None
+        now, precision = self.schedule.now, stepper.settings.precision
+        self.seen = (
+            (stepper.values[1], now["seen_starts"], now["seen_ends"]) if "seen_starts" in now else None
+        )
+        self.pool = None if stepper.pool is None else flat_pool(stepper.pool)
+        if "pool_starts" in now:
+            self.pool = Pool(self.values, now["pool_starts"], now["pool_offsets"])
+
+        # Inputs, targets and negatives lie end to end: together they are the table rows that a step touches.
+        drawn = self.objective.loss != "softmax"
+        shape = (self.objective.negative_rows(tokens, sequences) * drawn, self.objective.negatives)
+        stride = tokens + -tokens % 4
+        ids = torch.zeros(2 * stride + math.prod(shape), dtype=torch.int32, device=stepper.device)
+        self.items, self.targets = ids[:tokens], ids[stride : stride + tokens]
+        self.negatives = ids[2 * stride :].view(shape) if drawn else None
+        self.touched = ids if drawn else None
+
+        like = torch.empty(0, dtype=ACTIVATION_TYPES[precision], device=stepper.device)
+        self.space = Workspace(like, tokens, self.config.dim, now["count"], now["key"], precision == "tf32")
+        self.space.reserve(self._add_gradients)
+
+    def step(self) -> None:
+        (self.replay or self.launch)()
+
+    def launch(self) -> None:
+        self.schedule.select(self.progress.cursor)
+        self._add_gradients()
+        if self.updates:
+            self._update()
+
+    def dry_run(self, launches: Launcher, steps: int) -> Tensor:
+        """Each step's loss and gradient norm. Weights and moments stay as they are."""
+        self.progress.restart(halted=True)
+        for _ in range(steps):
+            launches()
+            if not self.updates:
+                self._update()
+        return self.progress.records[:steps, :2].cpu().clone()
+
+    def _update(self) -> None:
+        self.adam.update(self.schedule.now["scalars"], self.progress, self.touched)
+
+    def _add_gradients(self) -> None:
+        """Of the summed loss. The update divides by the targets' count, so float16 needs no loss scale."""
+        space, config, objective, now = self.space, self.config, self.objective, self.schedule.now
+        weights, sums, offsets = self.adam.padded, self.adam.sums, now["offsets"]
+        space.rewind()
+        positions, space.row_ids = (space.new(space.tokens, dtype=torch.int32) for _ in range(2))
+        key_bias = None if config.padding == "masked" else space.new(space.tokens, dtype=torch.float32)
+        tokens = Tokens(self.items, positions, space.row_ids, key_bias, self.targets)
+        source = Source(self.values, now["ends"], now["lengths"], offsets, now["first_row"])
+        pack(space, source, tokens, config.max_len, config.position_order, config.first_position)
+        if self.negatives is not None:
+            draw_negatives(
+                space, self.negatives, offsets, now["first_row"], self.seen, self.pool,
+                sharing=objective.sharing, items=config.items,
+            )  # fmt: skip
+        still_seen = self.seen if self.negatives is None or objective.sharing == "batch" else None
+        examples = Examples(offsets, self.targets, self.negatives, still_seen, self.log_q)
+        kind = loss_of(objective, config.items, config.scores == "cosine")
+
+        def loss(hidden: Tensor) -> Tensor:
+            return add_loss(
+                space, hidden, weights.output_table, examples, kind, now["scalars"], sums.output_table
+            )
+
+        products = forward_and_back(space, config, weights, sums, tokens, offsets, loss)
+        space.add_weight_gradients(products, self.adam.state.d_dense)
+
+
+def _identity(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.data_ptr(), len(tensor)

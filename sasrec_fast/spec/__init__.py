@@ -1,0 +1,1 @@
+"""What a model and a run are: the config, the settings and packed batches."""
