@@ -16,6 +16,7 @@ from sasrec_fast.data import Shape, everything, generate, generated_like, write_
 from sasrec_fast.ops.choice import choose
 from sasrec_fast.ops.cpu import search as cpu_search
 from sasrec_fast.spec.packed import Ragged
+from sasrec_fast.studies.scores import margin
 from sasrec_fast.training.capacity import memory_needed
 from sasrec_fast.training.models import make_learner
 from sasrec_fast.training.presets import resolve
@@ -105,12 +106,16 @@ def test_lazy_adam_is_as_good_as_dense(case, sparse, tiny):
     scores = {}
     for who, lazy in (("dense Adam", False), ("lazy Adam", True)):
         settings = {"lazy_adam": lazy, "epochs": 1 if tiny else 100, "eval_every": 100}
-        runs = (Recommender(sparse.preset, seed=seed, **settings).fit(sparse.split) for seed in range(3))
+        runs = [Recommender(sparse.preset, seed=seed, **settings).fit(sparse.split) for seed in range(3)]
+        assert all(run.report["settings"]["lazy_adam"] == lazy for run in runs)
         scores[lazy] = [run.report["test"]["sampled"]["ndcg@10"] for run in runs]
         case.report("sampled test NDCG@10, mean of 3 seeds", np.mean(scores[lazy]), "", data=sparse, who=who)
     noise = sum(statistics.variance(own) / len(own) for own in scores.values()) ** 0.5
     shortfall = np.mean(scores[False]) - np.mean(scores[True])
     case.report("lazy Adam's shortfall", shortfall / (noise or 1), "standard errors", data=sparse, at_most=2)
+    # The target above is stricter, and like any target may be missed. A gap that users could tell is a fault.
+    test = runs[-1].evaluate(sparse.split)
+    assert shortfall <= margin(test.values("sampled", "ndcg@10"), test.case_users)
 
 
 def test_top_10_of_a_million(case, tiny):

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import InputError, check_choice
+from ..model.stock_layers import StockLayers
 from ..ops.backend import Backend
 from ..ops.choice import choose
 from ..ops.definition.counters import fresh_key
@@ -17,6 +18,7 @@ from ..ops.weights import Affine, BlockWeights, Weights
 from ..spec.config import BACKENDS, SASRecConfig
 from .gradients import FixedPaddingRow, Recomputed
 from .grid import Grid, beside, id_array, pack_grid, untraced
+from .padded import PointWiseFeedForward, through_layers
 from .sources import SOURCES
 
 GENERATIONS = (2020, 2024, 2025)
@@ -26,25 +28,13 @@ _TENSORS_A_BLOCK = 12
 _FEW_ROWS = 4
 
 
-class PointWiseFeedForward(nn.Module):
-    """Holds a block's two layers. Only a subclass of `SASRec` with its own `log2feats` ever calls it."""
-
-    def __init__(self, dim: int, dropout: float, residual: bool) -> None:
-        super().__init__()
-        self.conv1, self.dropout1 = nn.Conv1d(dim, dim, 1), nn.Dropout(dropout)
-        self.conv2, self.dropout2 = nn.Conv1d(dim, dim, 1), nn.Dropout(dropout)
-        self.residual = residual
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = self.dropout2(self.conv2(self.dropout1(self.conv1(x.mT)).relu())).mT
-        return x + y if self.residual else y
-
-
 class SASRec(nn.Module):
     """Stands in for that project's `SASRec`: the same methods, parameters and answers.
 
     `args` has `hidden_units`, `num_heads`, `num_blocks`, `maxlen` and `dropout_rate`. `generation` is 2020,
     2024 or 2025; left out, it is 2025 if `args` has `norm_first`, and otherwise 2024.
+
+    The kernels run while the layers are as built. After a hook or any other change, PyTorch calls the layers.
     """
 
     def __init__(
@@ -73,6 +63,7 @@ class SASRec(nn.Module):
             self.attention_layers.append(nn.MultiheadAttention(dim, config.heads, rate))
             self.forward_layernorms.append(nn.LayerNorm(dim, eps=config.eps))
             self.forward_layers.append(PointWiseFeedForward(dim, rate, residual=generation < 2025))
+        self._stock = StockLayers(self, free=("p", "dropout"))
         _teach_allocator(self.item_emb.weight.nbytes)
 
     @property
@@ -83,22 +74,24 @@ class SASRec(nn.Module):
     @untraced
     def log2feats(self, log_seqs: Any) -> Tensor:
         """Left-padded ids [B, n] to states [B, n, D], padded positions included."""
-        grid, hidden = self._encode(log_seqs, self._tensors())
+        if (rate := self._kernel_rate()) is None:
+            return through_layers(self, self._id_tensor(log_seqs))
+        grid, hidden = self._encode(log_seqs, self._tensors(), rate)
         return hidden.index_select(0, beside(hidden, grid.tokens())).unflatten(0, grid.shape)
 
     @untraced
     def forward(self, user_ids: Any, log_seqs: Any, pos_seqs: Any, neg_seqs: Any) -> tuple[Tensor, Tensor]:
         """Each position's score for its item in `pos_seqs` and in `neg_seqs`, both [B, n]."""
-        tensors, own_encoder = self._tensors(), self._has_own_encoder()
+        if (rate := self._kernel_rate()) is None or self._has_own_encoder():
+            hidden = self.log2feats(log_seqs)
+            pos_rows, neg_rows = (self.item_emb(self._id_tensor(ids)) for ids in (pos_seqs, neg_seqs))
+            return (hidden * pos_rows).sum(2), (hidden * neg_rows).sum(2)
+
+        tensors = self._tensors()
         table = tensors[0]
         pos, neg = id_array(pos_seqs, len(table) - 1), id_array(neg_seqs, len(table) - 1)
-        if own_encoder:
-            hidden = self.log2feats(log_seqs)
-            shape, cells, tokens = tuple(hidden.shape[:2]), np.arange(pos.size), np.arange(pos.size)
-            hidden = hidden.flatten(0, 1)
-        else:
-            grid, hidden = self._encode(log_seqs, tensors)
-            shape, cells, tokens = grid.shape, grid.cells, grid.tokens()
+        grid, hidden = self._encode(log_seqs, tensors, rate)
+        shape, cells, tokens = grid.shape, grid.cells, grid.tokens()
         if not pos.shape == neg.shape == shape:
             raise InputError(f"log_seqs has shape {shape}, but pos_seqs {pos.shape} and neg_seqs {neg.shape}")
 
@@ -108,7 +101,7 @@ class SASRec(nn.Module):
             hidden = hidden.index_select(0, beside(hidden, tokens))
             pos_ids, neg_ids, tokens = pos.ravel(), neg.ravel(), np.arange(pos.size)
         ids = np.stack([pos_ids, neg_ids], 1)
-        if ids.size * _FEW_ROWS < len(table) and self.backend.name == "cpu" and not own_encoder:
+        if ids.size * _FEW_ROWS < len(table) and self.backend.name == "cpu":
             # Autograd adds this sparse gradient into the encoder's dense one, so no second table is filled.
             rows = F.embedding(beside(table, ids), table, padding_idx=0, sparse=True)
             scores = (rows * hidden[:, None]).sum(2).flatten()
@@ -120,11 +113,13 @@ class SASRec(nn.Module):
     @untraced
     def predict(self, user_ids: Any, log_seqs: Any, item_indices: Any) -> Tensor:
         """The last position's scores [B, I] for `item_indices`, which is [I] or [B, I]."""
+        if self._kernel_rate() != 0 or self._has_own_encoder():
+            last = self.log2feats(log_seqs)[:, -1, :, None]
+            return (self.item_emb(self._id_tensor(item_indices)) @ last)[..., 0]
+
         tensors = self._tensors()
         table = tensors[0]
         ids = id_array(item_indices, table.shape[0] - 1)
-        if self._dropout_rate() or self._has_own_encoder():
-            return self._last_scores(self.log2feats(log_seqs)[:, -1], table, ids)
         backend, config = choose(self.requested_backend, table), self.config
         packed = self._pack(log_seqs, tensors).packed
 
@@ -138,9 +133,8 @@ class SASRec(nn.Module):
         # Scripts call this outside no_grad and almost never differentiate it.
         return Recomputed.apply(quick, slow, *tensors) if torch.is_grad_enabled() else quick()
 
-    def _encode(self, log_seqs: Any, tensors: Sequence[Tensor]) -> tuple[Grid, Tensor]:
+    def _encode(self, log_seqs: Any, tensors: Sequence[Tensor], rate: float) -> tuple[Grid, Tensor]:
         grid = self._pack(log_seqs, tensors)
-        rate = self._dropout_rate()
         config = self.config if rate in (0, self.config.dropout) else replace(self.config, dropout=rate)
         key = fresh_key(tensors[0].device) if rate else None
         return grid, self.backend.hidden(_arranged(tensors), config, grid.packed, key)
@@ -163,9 +157,22 @@ class SASRec(nn.Module):
             raise InputError(f"item_indices must have shape [items] or [{users}, items], not {ids.shape}")
         return self._scores(last.expand(len(ids), -1).contiguous(), table, ids)
 
-    def _dropout_rate(self) -> float:
-        layer: Any = self._modules["emb_dropout"]
-        return getattr(layer, "p", 0.0) if layer.training else 0.0  # nn.Identity has no rate
+    def _kernel_rate(self) -> float | None:
+        """The one dropout rate of all layers, or None if the kernels cannot stand in for the layers."""
+        rewired = self.generation == 2025 and self.norm_first != (self.config.wiring == "pre")
+        if rewired or self._stock.changed(self) or nn.modules.module._has_any_global_hook():
+            return None
+        layers: Any = self._modules
+        dropouts = [layers["emb_dropout"]]
+        for ffn in layers["forward_layers"]:
+            dropouts += ffn._modules["dropout1"], ffn._modules["dropout2"]
+        rates = {layer.p * layer.training for layer in dropouts}
+        rates.update(layer.dropout * layer.training for layer in layers["attention_layers"])
+        return rates.pop() if len(rates) == 1 and 1 not in rates else None
+
+    def _id_tensor(self, ids: Any) -> Tensor:
+        rows = getattr(self.item_emb, "num_embeddings", self.item_num + 1)
+        return beside(next(self.parameters()), id_array(ids, rows - 1)).long()
 
     def _has_own_encoder(self) -> bool:
         return getattr(self.log2feats, "__func__", None) is not _OUR_ENCODER
@@ -216,8 +223,9 @@ def _config(item_num: int, args: Any, generation: int, norm_first: bool) -> SASR
 def _teach_allocator(table_bytes: int) -> None:
     """Frees one untouched block, larger than the table. glibc then keeps blocks of that size for reuse.
 
-    Otherwise it hands torch.optim's table-sized temporaries back to the system at each step, and faulting
-    them in again takes a third of a step on Amazon Games. It never does this for blocks over 32 MiB.
+    Otherwise it hands torch.optim's table-sized temporaries back to the system at each step, and faults them
+    in again: with 23,715 items of width 50, a step on two cores takes 18.8 ms instead of 12.3 ms.
+    It never keeps blocks over 32 MiB.
     """
     np.empty(min(3 * table_bytes, 30 << 20), np.uint8)
 

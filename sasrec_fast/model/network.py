@@ -52,6 +52,11 @@ class SASRec(SASRecParameters):
 
     def weights(self) -> Weights:
         """The parameters themselves, arranged as the ops take them."""
+        if not torch.compiler.is_compiling() and (layer := self.stock_layers.changed(self)):
+            raise InputError(
+                f"{layer} was replaced, hooked or given another setting, but fused kernels read only its "
+                "weights. Set it in SASRecConfig, or build your own model from sasrec_fast.ops"
+            )
         return Weights(
             items=self.items.weight,
             positions=self.position_table,

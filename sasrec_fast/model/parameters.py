@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..spec.config import SASRecConfig
+from .stock_layers import StockLayers
 
 
 class Block(nn.Module):
@@ -35,6 +36,7 @@ class SASRecParameters(nn.Module):
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.blocks))
         self.final_norm = nn.LayerNorm(config.dim, eps=config.last_eps) if config.final_norm else None
         self.output = None if config.tied_output else _table(config.items + 1, config.dim, padded=True)
+        self.stock_layers = StockLayers(self, free=("padding_idx",))
         self.reset_parameters()
 
     @torch.no_grad()

@@ -165,15 +165,62 @@ def test_a_checkpoint_of_another_generation_is_named(saved, loading):
         build(form=(loading, False)).load_state_dict(build(form=(saved, False)).state_dict())
 
 
-def test_dropout_follows_the_embedding_dropout_layer():
+def test_each_dropout_layer_has_its_own_rate_and_mode():
     model = build(dropout_rate=0.5)
     assert not torch.equal(model.predict(None, SEQS, [1]), model.predict(None, SEQS, [1]))
-    model.emb_dropout.p = 0.0
-    assert torch.equal(model.log2feats(SEQS), build().log2feats(SEQS))
-    model.emb_dropout = torch.nn.Identity()
-    assert torch.equal(model.log2feats(SEQS), build().log2feats(SEQS))
-    model.emb_dropout = torch.nn.Dropout(0.25)
+    model.eval().forward_layers[1].dropout2.train()
+    assert not torch.equal(model.log2feats(SEQS), model.log2feats(SEQS))
+    for layer in model.train().modules():
+        layer.p = layer.dropout = 0.25
     assert torch.equal(*(seeded.log2feats(SEQS) for seeded in reseeded(model, build(dropout_rate=0.25))))
+
+
+def doubled(layer, inputs, output):
+    return 2 * output
+
+
+CHANGES = {
+    "eps": lambda m: setattr(m.forward_layernorms[1], "eps", 0.5),
+    "heads": lambda m: setattr(m.attention_layers[0], "num_heads", 3),
+    "one rate": lambda m: setattr(m.forward_layers[0].dropout2, "p", 1.0),
+    "attention's rate": lambda m: setattr(m.attention_layers[1], "dropout", 1.0),
+    "kind": lambda m: setattr(m, "last_layernorm", nn.RMSNorm(6)),
+    "no bias": lambda m: setattr(m.forward_layers[1].conv2, "bias", None),
+    "activation": lambda m: setattr(m.forward_layers[0], "relu", nn.GELU()),
+    "wrapped table": lambda m: setattr(m, "item_emb", nn.Sequential(m.item_emb, nn.Tanh())),
+    "own forward": lambda m: setattr(m.emb_dropout, "forward", torch.tanh),
+    "hook": lambda m: m.forward_layers[0].conv1.register_forward_hook(doubled),
+    "table's hook": lambda m: m.item_emb.register_forward_hook(doubled),
+    "pre-hook": lambda m: m.forward_layers[1].register_forward_pre_hook(lambda _, inputs: inputs[0].sin()),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_layer_is_honoured(form, change):
+    ours, padded, unchanged = (build(kind, form).double() for kind in (SASRec, Padded, SASRec))
+    for model in (ours, padded):
+        CHANGES[change](model)
+        model.double()
+    for call in (lambda m: m(None, SEQS, POS, NEG)[0], lambda m: m.predict(None, SEQS, POS)):
+        assert_close(with_gradients(ours, call), with_gradients(padded, call))
+        assert not torch.allclose(call(ours), call(unchanged))
+
+
+def test_the_kernels_run_except_while_a_hook_is_there(monkeypatch):
+    model, calls = build(), []
+    monkeypatch.setattr(nn.LayerNorm, "forward", lambda _, x: calls.append(x) or x)
+    for register in (model.pos_emb.register_forward_hook, nn.modules.module.register_module_forward_hook):
+        with register(lambda *_: None):
+            model.log2feats(SEQS)
+        copy.deepcopy(model)(None, SEQS, POS, NEG)
+    assert len(calls) == 2 * 5
+
+
+def test_a_changed_wiring_is_honoured():
+    model = build(form=(2025, False))
+    model.norm_first = True
+    assert_close(model.log2feats(SEQS), build(form=(2025, True)).log2feats(SEQS), rtol=1e-4, atol=1e-4)
 
 
 def reseeded(*models):

@@ -113,6 +113,23 @@ def test_predictions_follow_every_way_of_changing_a_weight(make, graph):
         assert not torch.equal(predict(model), before)
 
 
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("final_norm", lambda m: setattr(m.final_norm, "eps", 0.5)),
+        ("final_norm", lambda m: setattr(m, "final_norm", nn.RMSNorm(8))),
+        ("blocks.1", lambda m: m.blocks[1].register_forward_hook(print)),
+        ("blocks", lambda m: m.blocks.append(m.blocks[0])),
+    ],
+)
+def test_our_own_class_refuses_a_change_that_its_kernels_would_miss(name, change):
+    model = build("own", "auto")
+    change(model)
+    for call in (model, model.user_vectors):
+        with pytest.raises(sasrec_fast.InputError, match=f"^{name} was replaced"):
+            call(SEQS)
+
+
 def test_frozen_parameters_get_no_gradient_and_change_no_other(make):
     whole = make()
     loss(whole).backward()
