@@ -1,10 +1,10 @@
-"""SASRec's losses, each by the quickest route that stock PyTorch has."""
+"""Draws and scores for the losses of ops/definition, by the quickest route that stock PyTorch has."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops.definition.losses import WithGradients, contains
+from ..ops.definition.losses import WithGradients, contains, position_losses, summed_over_tiles
 from ..spec.config import Objective
 from ..spec.packed import Ragged
 from .batching import rows_of, unseen_items
@@ -68,15 +68,7 @@ class StockLoss:
 
         if self.tile is None or tokens <= self.tile:
             return part_loss(hidden, table, slice(None))
-        # Each tile goes backward at once, while its logits are in cache.
-        pieces = [piece.requires_grad_() for piece in hidden.detach().split(self.tile)]
-        leaf, total = table.detach().requires_grad_(), torch.zeros((), device=hidden.device)
-        for index, piece in enumerate(pieces):
-            loss = part_loss(piece, leaf, slice(index * self.tile, (index + 1) * self.tile))
-            loss.backward()
-            total += loss.detach()
-        gradient = torch.cat([piece.grad for piece in pieces if piece.grad is not None])
-        return WithGradients.apply(total, [gradient, leaf.grad], hidden, table)
+        return summed_over_tiles(part_loss, hidden, table, self.tile)
 
     def _barred(self, seen: Ragged, drawn: Tensor | None) -> Tensor | None:
         """Where all share the candidates: -inf for each sequence's seen ones, [B, V + 1] or [B, K]."""
@@ -95,7 +87,6 @@ class StockLoss:
     def _sampled(
         self, hidden: Tensor, table: Tensor, targets: Tensor, drawn: Tensor, bias: Tensor | None
     ) -> Tensor:
-        objective = self.objective
         if drawn.ndim == 1:
             positive = (rows_of(table, targets[:, 0]) * hidden).sum(1, keepdim=True).float()
             negative = (hidden @ rows_of(table, drawn).T).float()
@@ -109,14 +100,8 @@ class StockLoss:
         if self.log_q is not None:
             positive, negative = positive - self.log_q[targets], negative - self.log_q[drawn]
         negative = negative if bias is None else negative + bias
-        negative = negative.masked_fill((drawn == targets) | (drawn == 0), -torch.inf)
-        if objective.loss == "sampled-softmax":
-            return -torch.cat([positive, negative], 1).log_softmax(1)[:, 0].sum()
-        if objective.loss == "bpr":
-            return -F.logsigmoid(positive - negative).sum() / objective.negatives
-        if objective.loss in ("bce", "gbce"):
-            return -objective.beta(self.items) * F.logsigmoid(positive).sum() - F.logsigmoid(-negative).sum()
-        raise NotImplementedError(f"the baselines have no {objective.loss} loss")
+        counted = (drawn != targets) & (drawn != 0)
+        return position_losses(positive, negative, counted, self.objective, self.items).sum()
 
 
 def _softmax_loss(hidden: Tensor, table: Tensor, targets: Tensor, bias: Tensor, tokens: int) -> Tensor:

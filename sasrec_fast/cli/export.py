@@ -1,11 +1,9 @@
 """sasrec-fast export"""
 
-from pathlib import Path
 from typing import Any
 
 import click
 
-from ..errors import InputError
 from .data_options import DataFlags, data_options
 from .options import load_model, machine_options, seen_option
 from .terminal import json_option, note, print_json
@@ -38,10 +36,7 @@ def command(
     if exclude_seen is not None and onnx is None:
         raise click.UsageError("vectors remove no items, so --exclude-seen and --keep-seen need --onnx")
     from ..compat import export_onnx
-    from ..recommender.storage import OWN_FILES
 
-    if onnx is not None and Path(onnx).resolve() in [Path(model, name).resolve() for name in OWN_FILES]:
-        raise InputError(f"{onnx} is part of the model: choose another name")
     recommender = load_model(model, machine["backend"], machine["device"])
     written: dict[str, str] = {}
     if onnx is not None:

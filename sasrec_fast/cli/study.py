@@ -6,11 +6,10 @@ from typing import Any
 
 import click
 
-from ..data.read import check_outside
-from ..errors import InputError, require
+from ..errors import InputError
 from ..spec.config import PRECISIONS
 from ..studies.options import STUDIES, TIMINGS, StudyOptions
-from ..training.presets import PRESET_NAMES, check_overrides
+from ..training.presets import PRESET_NAMES
 from .data_options import DataFlags, data_options
 from .options import machine_options
 from .setting_options import overrides_from, parse_assignment
@@ -114,26 +113,20 @@ def command(
     options = StudyOptions(
         preset=preset, settings=settings, train=not no_train, grid=dict(map(_axis, grid)), **flags
     )
-    options.check(name)
-    check_overrides(settings)
-    for folder in (out, cache):
-        check_outside(data, folder)
-    if name == "tune":
-        require("optuna", "tune")
-
     from ..studies.result import Table
     from ..studies.runner import run_study
 
     try:
         result, summary = run_study(
             name,
-            data_flags.split(data),
+            data,
+            data_flags.reading,
+            data_flags.splitting,
             options,
-            Path(out),
-            cache=Path(cache) if cache else None,
+            out,
+            cache=cache,
             command=_as_typed(click.get_current_context()),
-            data_name=Path(data).name,
-            tell=note,
+            tell=lambda line: note(printable(line)),
         )
     except KeyboardInterrupt as interrupt:
         interrupt.add_note("Finished runs are kept: repeat the command to go on.")

@@ -14,6 +14,7 @@ from ..errors import InputError, require
 from ..model.parameters import SASRecParameters
 from ..model.reference import ReferenceSASRec
 from ..recommender import Recommender
+from ..recommender.storage import OWN_FILES
 
 FORMAT, VERSION = "sasrec-fast onnx", 1
 _OPSET = 18
@@ -52,6 +53,8 @@ def export_onnx(
     for library in ("onnx", "onnxscript"):
         require(library, "onnx")
     path = Path(path)
+    if path.resolve().name in OWN_FILES and path.resolve().with_name("model.json").exists():
+        raise InputError(f"{path} is part of the model: choose another name")
     if exclude_seen is None:
         exclude_seen = model.settings.exclude_seen
     scorer = _scorer(model, exclude_seen)

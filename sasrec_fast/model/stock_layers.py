@@ -28,7 +28,7 @@ class StockLayers:
         for path, layer in list(model.named_modules())[1:]:
             parent, _, name = path.rpartition(".")
             public = {k: v for k, v in vars(layer).items() if k[0] != "_" and k not in (*_FREE, *free)}
-            settings = public | {hooks: {} for hooks in _HOOKS}
+            settings: dict[str, Any] = public | {hooks: {} for hooks in _HOOKS}
             lacks_bias = layer._parameters.get("bias", 0) is None
             self._layers.append(_Layer(path, places[parent], name, type(layer), settings, lacks_bias))
             places[path] = len(places)

@@ -37,9 +37,7 @@ def run(lab: Lab) -> Result:
     ablated = [lab.variant(name, **change) for name, change in variants(lab.base).items()]
     jobs = [*ablated, *(lab.variant(f"width {dim}", dim=dim) for dim in dims)]
     groups, count = lab.train_seeds(jobs), len(ablated)
-    sampled, full = (
-        [score(lab, runs, groups[0], p, "ndcg@10") for runs in groups] for p in ("sampled", "full")
-    )
+    sampled, full = ([score(runs, groups[0], p, "ndcg@10") for runs in groups] for p in ("sampled", "full"))
 
     seeds = lab.options.seeds > 1
     columns = {"sampled NDCG@10": "metric", "change": "change", "change ±": "metric"}

@@ -2,12 +2,11 @@
 
 import hashlib
 import json
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from filelock import BaseFileLock, FileLock
 from torch import Tensor
 
 from .. import __version__
@@ -44,21 +43,9 @@ class Cache:
         with replacing_file(self._path(key)) as draft:
             write_tensors(draft, entry.tensors, {"key": _text(key), "facts": json.dumps(entry.facts)})
 
-    @contextmanager
-    def claim(self, key: Mapping[str, Any], wait: bool) -> Iterator[bool]:
-        """Whether the work is ours to do. The system drops the claim of a process that dies."""
-        if sys.platform == "win32":
-            yield True
-            return
-        import fcntl
-
-        with self._path(key).with_suffix(".lock").open("a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-                ours = True
-            except OSError as error:  # without locks on this file system, work may be done twice
-                ours = not isinstance(error, BlockingIOError)
-            yield ours
+    def claim(self, key: Mapping[str, Any], wait: bool) -> BaseFileLock:
+        """A lock on the work, which without `wait` may raise `Timeout`. It ends with its process."""
+        return FileLock(self._path(key).with_suffix(".lock"), blocking=wait)
 
     def _path(self, key: Mapping[str, Any]) -> Path:
         return self.folder / f"{hashlib.sha256(_text(key).encode()).hexdigest()[:32]}.safetensors"

@@ -3,9 +3,12 @@
 import hashlib
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from filelock import Timeout
 
 from ..data import HeldOut, Split
 from ..errors import InputError
@@ -43,7 +46,7 @@ class Lab:
             )
         shape = LogShape.of(split)
         paper = "paper-dense" if shape.targets >= DENSE_FROM * shape.users else "paper-sparse"
-        self.preset = options.preset or ("auto" if study == "tune" else paper)
+        self.preset = options.chosen_preset(study) or paper
         self.fingerprint = _fingerprint(split)
         self.runs: list[Run] = []
         self.cuts: dict[str, None] = {}  # how runs were shortened, in the order met
@@ -72,26 +75,23 @@ class Lab:
     def variant(self, name: str, **changes: Any) -> Job:
         return Job(name, self.base.changed(**changes))
 
-    def seeded(self, job: Job) -> list[Job]:
-        seeds = range(job.settings.seed, job.settings.seed + self.options.seeds)
-        return [Job(job.name, job.settings.changed(seed=seed), job.tuned) for seed in seeds]
-
     def train(self, jobs: Sequence[Job]) -> list[Run]:
         """Takes first what no other process is working on, and then waits for the rest."""
         runs: dict[int, Run] = {}
         for wait in (False, True):
             for index, job in enumerate(jobs):
                 label = f"[{index + 1}/{len(jobs)}] " * (len(jobs) > 1) + job.name
-                if index not in runs and (run := self._obtain(job, label, wait)):
-                    runs[index] = run
+                if index not in runs:
+                    with suppress(Timeout):
+                        runs[index] = self._obtain(job, label, wait)
         ordered = [runs[index] for index in range(len(jobs))]
         self.runs += ordered
         return ordered
 
     def train_seeds(self, jobs: Sequence[Job]) -> list[list[Run]]:
         """For each job, its runs with each seed. All of one seed come before any of the next."""
-        by_seed = zip(*map(self.seeded, jobs), strict=True)
-        runs = self.train([job for same_seed in by_seed for job in same_seed])
+        seeds = range(self.base.seed, self.base.seed + self.options.seeds)
+        runs = self.train([job.changed(seed=seed) for seed in seeds for job in jobs])
         return [runs[index :: len(jobs)] for index in range(len(jobs))]
 
     def timed(self, key: Mapping[str, Any], measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -103,7 +103,7 @@ class Lab:
         self.cache.write(key, Entry(facts, {}))
         return facts
 
-    def _obtain(self, job: Job, label: str, wait: bool) -> Run | None:
+    def _obtain(self, job: Job, label: str, wait: bool) -> Run:
         key = {"data": self.fingerprint, **job.key()}
         # Only the models that the attention study looks into are stored whole.
         keep = job.key() in (self.variant("").key(), self.variant("", **NO_POSITIONS).key())
@@ -114,8 +114,8 @@ class Lab:
             return Run(job, NOT_RUN)
         if wait:
             self.tell(f"{label}: waiting for another process")
-        with self.cache.claim(key, wait) as ours:
-            if not ours or (run := self._stored(job, key, keep)):
+        with self.cache.claim(key, wait):
+            if run := self._stored(job, key, keep):
                 return run
             self.tell(f"{label}: training for up to {job.settings.epochs} epochs")
             started = time.monotonic()
@@ -173,7 +173,7 @@ def sample_users(split: Split, events: int) -> Split:
 
     def kept(cases: HeldOut) -> HeldOut:
         cases = cases.select(chosen[cases.users])
-        return HeldOut(log.histories, rows[cases.users], cases.places)
+        return replace(cases, source=log.histories, users=rows[cases.users])
 
     train = log.histories.head(split.train.lengths[chosen])
     return Split(log, train, kept(split.validation), kept(split.test), split.description)
@@ -183,6 +183,7 @@ def _fingerprint(split: Split) -> str:
     """Of the events, and of exactly where they were cut."""
     digest = hashlib.sha256(split.log.fingerprint.encode())
     held_out = [part for cases in (split.validation, split.test) for part in (cases.users, cases.places)]
+    held_out += [cases.sizes for cases in (split.validation, split.test) if cases.sizes is not None]
     for array in (split.train.offsets, *held_out):
         digest.update(len(array).to_bytes(8, "little"))
         digest.update(np.ascontiguousarray(array, np.int64).data)

@@ -69,6 +69,10 @@ class StudyOptions:
         if self.categories and self.items is None:
             raise InputError("--category needs --items, the file that has each item's categories")
 
+    def chosen_preset(self, study: str) -> str | None:
+        """None stands for the paper's, by the log's shape."""
+        return self.preset or ("auto" if study == "tune" else None)
+
     def chosen_models(self, offered: tuple[str, ...]) -> list[str]:
         """SASRec is always among them, since it is what the others are compared with."""
         for model in self.models:

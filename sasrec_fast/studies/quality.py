@@ -13,7 +13,7 @@ def run(lab: Lab) -> Result:
     groups, names = lab.train_seeds(jobs), [job.name for job in jobs]
     tables, panels, findings = [], [], []
     for protocol in ("sampled", "full"):
-        hits, gains = ([score(lab, runs, groups[-1], protocol, m) for runs in groups] for m in _METRICS)
+        hits, gains = ([score(runs, groups[-1], protocol, m) for runs in groups] for m in _METRICS)
         columns = {"model": "text", "HR@10": "metric", "HR ±": "metric", "NDCG@10": "metric"}
         columns |= {"NDCG ±": "metric", "against SASRec": "change", "difference ±": "metric"}
         columns |= {"seed spread": "metric"} if lab.options.seeds > 1 else {}

@@ -1,7 +1,7 @@
 """One training: what is asked for, and what is kept of it. Its time is measured elsewhere."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -32,6 +32,9 @@ class Job:
     def key(self) -> dict[str, Any]:
         """A name changes no result, and neither does the name of the preset that gave the values."""
         return {"settings": self.settings.to_dict() | {"preset": None}, "tuned": self.tuned}
+
+    def changed(self, **changes: Any) -> "Job":
+        return replace(self, settings=self.settings.changed(**changes))
 
     def learner(self, items: int, users: int) -> Learner:
         if not self.tuned:

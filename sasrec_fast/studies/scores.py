@@ -21,13 +21,13 @@ class Score(NamedTuple):
     change_margin: float | None = None  # over users and, where there are several, over seeds
 
 
-def score(lab: Lab, runs: Sequence[Run], baseline: Sequence[Run], protocol: str, metric: str) -> Score:
+def score(runs: Sequence[Run], baseline: Sequence[Run], protocol: str, metric: str) -> Score:
     """`runs` are one model's seeds."""
     values, others = (_values(group, protocol, metric) for group in (runs, baseline))
     if not len(values):
         return Score()
     cases = values.mean(0)
-    users = lab.split.test.sample(len(cases)).users
+    users = next(run.test.case_users for run in runs if run.test is not None)
     spread = float(values.mean(1).std(ddof=1)) if len(values) > 1 else None
     found = Score(float(cases.mean()), margin(cases, users), spread)
     if runs is baseline or not len(others):

@@ -4,7 +4,6 @@ import math
 import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,7 +65,7 @@ def time_epochs(lab: Lab, jobs: Sequence[Job], limit: float) -> list[Timing]:
         return [Timing("not timed")] * len(jobs)
     limit = math.inf if lab.options.full else limit / 8 if lab.options.quick else limit
     # When a run stops does not change what its epochs cost.
-    keys = [replace(job, settings=job.settings.changed(epochs=1, patience=0)).key() for job in jobs]
+    keys = [job.changed(epochs=1, patience=0).key() for job in jobs]
     facts = lab.timed({"epochs": keys, "limit": str(limit)}, measure)
     return [Timing(status, [Lap(*lap) for lap in laps]) for status, laps in facts["timings"]]
 

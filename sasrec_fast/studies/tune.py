@@ -25,6 +25,7 @@ _FIXED = (
     "test_users",
     "eval_every",
     "refit",
+    "visits",
 )
 
 
@@ -156,7 +157,7 @@ def _common_multiple(values: Any) -> int:
 def _winner(lab: Lab, preset: Run, best: Run, metric: str) -> Table:
     baseline, rows = [preset], []
     for name, runs in (("preset", baseline), ("best", [best])):
-        hits, gain = (score(lab, runs, baseline, lab.base.select, m) for m in ("hr@10", "ndcg@10"))
+        hits, gain = (score(runs, baseline, lab.base.select, m) for m in ("hr@10", "ndcg@10"))
         rows.append([name, runs[0].best_validation, hits.mean, gain.mean, gain.change, gain.change_margin])
     columns = {"settings": "text", metric: "metric", "test HR@10": "metric", "test NDCG@10": "metric"}
     caption = "± is half a 95% interval of the change in test NDCG@10, paired by user."

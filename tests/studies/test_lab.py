@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from sasrec_fast.data import leave_one_out, shop_log
 from sasrec_fast.data.splits import split_at
@@ -52,7 +53,7 @@ def test_a_cached_run_is_what_training_gives(make_lab, trained):
 def test_other_data_or_settings_are_never_served_from_the_cache(make_lab, trained):
     lengths = SPLIT.log.histories.lengths
     # The same events and the same counts, but another test target.
-    cuts = [split_at(SPLIT.log, lengths - 3, lengths - 2, targets, "") for targets in ("first", "last")]
+    cuts = [split_at(SPLIT.log, (lengths - 3, lengths - 2), targets, "") for targets in ("first", "last")]
     labs = [
         *map(make_lab, (SPLIT, leave_one_out(shop_log(users=60, seed=1)), *cuts)),
         make_lab(epochs=1),
@@ -109,7 +110,7 @@ def test_failures_are_recorded_and_the_study_goes_on(make_lab, trained):
 
 def test_an_allocation_that_fails_in_training_is_out_of_memory(make_lab, monkeypatch):
     monkeypatch.setattr(runs, "free_memory", lambda device: None)
-    monkeypatch.setattr(runs, "train", lambda *_, **__: runs.torch.empty(2**55))
+    monkeypatch.setattr(runs, "train", lambda *_, **__: torch.empty(2**55))
     lab = make_lab()
     assert lab.train([lab.variant("huge")])[0].status == "out of memory"
 
@@ -136,3 +137,8 @@ def test_a_sample_keeps_whole_users_with_their_own_targets():
     sample = sample_users(SPLIT, 200)
     assert 200 <= sample.log.histories.events < 220
     assert by_user(sample).items() <= by_user(SPLIT).items()
+
+
+def test_a_sample_keeps_each_visit_whole():
+    test = replace(SPLIT.validation, sizes=np.full(len(SPLIT.validation), 2))
+    assert set(sample_users(replace(SPLIT, test=test), 200).test.sizes) == {2}

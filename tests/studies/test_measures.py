@@ -105,11 +105,12 @@ def test_the_interval_of_a_change_takes_in_the_luck_of_the_seeds():
     """Within a seed every user scores the same, so all of the interval is the seeds'."""
 
     def seeds(*levels):
-        return [SimpleNamespace(test=SimpleNamespace(values=lambda *_, x=x: np.full(4, x))) for x in levels]
+        tests = [
+            SimpleNamespace(values=lambda *_, x=x: np.full(4, x), case_users=np.arange(4)) for x in levels
+        ]
+        return [SimpleNamespace(test=test) for test in tests]
 
-    cases = SimpleNamespace(sample=lambda count: SimpleNamespace(users=np.arange(count)))
-    lab = SimpleNamespace(split=SimpleNamespace(test=cases))
-    found = score(lab, seeds(0.4, 0.6), seeds(0.3, 0.3), "full", "ndcg@10")
+    found = score(seeds(0.4, 0.6), seeds(0.3, 0.3), "full", "ndcg@10")
     assert (found.change, found.change_margin) == pytest.approx((0.2, 1.96 * 0.1))
 
 

@@ -136,6 +136,7 @@ def test_a_search_resumes_and_its_winner_can_be_trained(shop, tmp_path):
     first = shop.rows("tune-trials")
     summary = shop.study("tune", "--trials", 4)
     assert len(re.findall("training for", shop.progress)) == 2
+    assert "leave one out" not in summary["texts"]["data"]
     trials = shop.rows("tune-trials")
     assert first.items() <= trials.items()
     assert "lr" not in trials["1"]  # --set fixed it

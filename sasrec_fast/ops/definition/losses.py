@@ -1,5 +1,7 @@
 """The definition of every loss, in plain PyTorch, a tile of tokens at a time."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -31,21 +33,31 @@ def scoring_loss(hidden: Tensor, table: Tensor, batch: Batch, objective: Objecti
         scores = [_scores(states, rows, ids, cosine) / objective.temperature for ids in (targets, negatives)]
         if batch.log_q is not None and objective.loss == "sampled-softmax":
             scores = [scores[0] - batch.log_q[targets], scores[1] - batch.log_q[negatives]]
-        losses = _position_losses(scores[0], scores[1], counted, objective, table.shape[0] - 1)
+        losses = position_losses(scores[0], scores[1], counted, objective, table.shape[0] - 1)
         return (losses * (targets[:, 0] != 0)).sum() / max(1, batch.target_count)
 
     if tokens <= size or not torch.is_grad_enabled():
         starts = range(0, max(1, tokens), size)
         return torch.stack([tile_loss(hidden[i : i + size], table, slice(i, i + size)) for i in starts]).sum()
 
-    # Each tile is differentiated at once, so that its logits need not wait for backward.
-    leaves = [hidden.detach().requires_grad_(), table.detach().requires_grad_()]
+    return summed_over_tiles(tile_loss, hidden, table, size)
+
+
+def summed_over_tiles(
+    tile_loss: Callable[[Tensor, Tensor, slice], Tensor], hidden: Tensor, table: Tensor, size: int
+) -> Tensor:
+    """Each tile of `size` states is differentiated at once, so that its logits need not wait for backward."""
+    tiles, rows = (
+        [tile.requires_grad_() for tile in hidden.detach().split(size)],
+        table.detach().requires_grad_(),
+    )
     total = torch.zeros((), dtype=torch.promote_types(hidden.dtype, torch.float32), device=hidden.device)
-    for start in range(0, tokens, size):
-        part = tile_loss(leaves[0][start : start + size], leaves[1], slice(start, start + size))
+    for index, tile in enumerate(tiles):
+        part = tile_loss(tile, rows, slice(index * size, (index + 1) * size))
         part.backward()
         total += part.detach()
-    return WithGradients.apply(total, [leaf.grad for leaf in leaves], hidden, table)
+    gradient = torch.cat([tile.grad for tile in tiles if tile.grad is not None])
+    return WithGradients.apply(total, [gradient, rows.grad], hidden, table)
 
 
 class WithGradients(torch.autograd.Function):
@@ -91,7 +103,7 @@ def _scores(hidden: Tensor, table: Tensor, ids: Tensor, cosine: bool) -> Tensor:
     return scores.to(torch.promote_types(scores.dtype, torch.float32))
 
 
-def _position_losses(
+def position_losses(
     positive: Tensor, negative: Tensor, counted: Tensor, objective: Objective, items: int
 ) -> Tensor:
     negative = negative.masked_fill(~counted, -torch.inf)
@@ -100,5 +112,5 @@ def _position_losses(
     if objective.loss == "bpr":
         return -F.logsigmoid(positive - negative).mean(1)
     if objective.loss in ("sampled-softmax", "softmax"):
-        return torch.cat([positive, negative], 1).logsumexp(1) - positive[:, 0]
+        return -torch.cat([positive, negative], 1).log_softmax(1)[:, 0]
     raise NotImplementedError(f"the loss {objective.loss} has no definition")
