@@ -9,6 +9,7 @@ import click
 
 from ..data import Log, ReadOptions, Split, SplitOptions, read_split
 from ..data.options import DATE_ORDERS, FORMATS, MIN_COUNT_MODES, SPLITS, TARGETS
+from .options import encoding_option
 from .terminal import note, printable
 
 Command = Callable[..., Any]
@@ -36,7 +37,7 @@ _READING = (
     _flag("--sheet", "NAME", "The sheet of a workbook, by name or by number from 1. A,B reads two."),
     _flag("--delimiter", "TEXT", "What separates columns."),
     _flag("--header/--no-header", bool, "Whether the first row names the columns."),
-    _flag("--encoding", "NAME", "The text encoding, such as cp1252.  [default: utf-8]"),
+    encoding_option,
     _flag("--date-order", DATE_ORDERS, "How to read a date such as 01/02/2024."),
     _flag("--time-format", "PATTERN", "A strptime pattern for unusual times."),
     _flag("--literal-ids/--no-literal-ids", bool, "Whether NA, null and the like are ids, or missing."),

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from ..spec.config import ACTIVATIONS, SCORES
-from .options import items_option
+from .options import encoding_option, items_option
 from .terminal import json_option, note, print_json
 
 
@@ -28,6 +28,7 @@ from .terminal import json_option, note, print_json
     help="Item ids in row order: a .json list, or one a line.  [default: row numbers]",
 )
 @items_option
+@encoding_option
 @click.option("--max-len", type=int, metavar="N", help="The model's maximum length, to check the source by.")
 @click.option("--dropout", type=float, metavar="RATE", help="For training on.  [default: 0.2]")
 @click.option("--activation", type=click.Choice(ACTIVATIONS), help="RecBole's hidden_act, if changed.")
@@ -42,6 +43,7 @@ def command(
     out: str,
     ids: str | None,
     titles: str | None,
+    encoding: str | None,
     as_json: bool,
     **flags: Any,
 ) -> None:
@@ -53,7 +55,7 @@ def command(
     options = {name: value for name, value in flags.items() if value is not None}
     model = import_checkpoint(file, source, heads, ids=ids, **options)
     if titles is not None:
-        model.add_titles(titles)
+        model.add_titles(titles, encoding=encoding)
     model.save(out)
     sizes = {name: getattr(model.settings, name) for name in ("dim", "heads", "blocks", "max_len")}
     described = ", ".join(f"{name} {value}" for name, value in sizes.items())

@@ -52,6 +52,9 @@ seen_option = click.option(
 items_option = click.option(
     "--items", "titles", metavar="FILE", help="Item ids with titles, to show beside them."
 )
+encoding_option = click.option(
+    "--encoding", metavar="NAME", help="Of logs, items files and lists, such as cp1252.  [default: utf-8]"
+)
 list_options = together(
     click.option(
         "-k", type=click.IntRange(1), default=10, show_default=True, metavar="N", help="How many items."
@@ -65,17 +68,17 @@ list_options = together(
 
 
 def load_model(
-    path: str, backend: str | None, device: str | None, titles: str | None = None
+    path: str, backend: str | None, device: str | None, titles: str | None = None, encoding: str | None = None
 ) -> "Recommender":
     from ..recommender import Recommender
 
     model = Recommender.load(path, backend=backend or "auto", device=device or "cpu")
     if titles is not None:
-        model.add_titles(titles)
+        model.add_titles(titles, encoding=encoding)
     return model
 
 
-def listed(items: tuple[str, ...], file: str | None, encoding: str | None = None) -> list[str] | None:
+def listed(items: tuple[str, ...], file: str | None, encoding: str | None) -> list[str] | None:
     """The ids of a repeated flag and of its file; None if neither was given."""
     if file is None:
         return list(items) or None

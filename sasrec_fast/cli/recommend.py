@@ -42,16 +42,17 @@ def command(
     """Recommend what follows a history of ITEMs, oldest first. With none, list popular items."""
     if data is not None and (history or explain):
         raise click.UsageError("--data recommends for whole logs, so it takes no ITEMs and no --explain")
-    if data is None and data_flags != DataFlags():
+    if data is None and data_flags.given.keys() - {"encoding"}:
         raise click.UsageError("the flags for reading a log need --data")
     if out is not None:
         _spare_inputs(out, data, flags)
-    recommender = load_model(model, flags["backend"], flags["device"], flags["titles"])
+    encoding = data_flags.given.get("encoding")
+    recommender = load_model(model, flags["backend"], flags["device"], flags["titles"], encoding)
     choice = {
         "k": flags["k"],
         "exclude_seen": flags["exclude_seen"],
-        "allow": listed(flags["allow"], flags["allow_file"]),
-        "deny": listed(flags["deny"], flags["deny_file"]),
+        "allow": listed(flags["allow"], flags["allow_file"], encoding),
+        "deny": listed(flags["deny"], flags["deny_file"], encoding),
     }
     if data is not None:
         _for_everyone(recommender, data, out, as_json, choice | data_flags.given)

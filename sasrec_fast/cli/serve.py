@@ -3,7 +3,7 @@
 import click
 
 from ..errors import require
-from .options import items_option, load_model, machine_options
+from .options import encoding_option, items_option, load_model, machine_options
 from .terminal import note
 
 
@@ -20,15 +20,22 @@ from .terminal import note
     help="0.0.0.0 lets other machines in, with no authentication.",
 )
 @items_option
+@encoding_option
 @machine_options
 def command(
-    model: str, port: int, host: str, titles: str | None, backend: str | None, device: str | None
+    model: str,
+    port: int,
+    host: str,
+    titles: str | None,
+    encoding: str | None,
+    backend: str | None,
+    device: str | None,
 ) -> None:
     """Answer POST /recommend {"history": [...], "k": 10} and GET /health, until Ctrl-C or SIGTERM."""
     for library in ("starlette", "uvicorn"):
         require(library, "serve")
     from ..serve.app import serve
 
-    recommender = load_model(model, backend, device, titles)
+    recommender = load_model(model, backend, device, titles, encoding)
     serve(recommender, host, port, lambda url: note(f"serving {model} on {url}"))
     note("stopped")

@@ -85,6 +85,15 @@ class Log:
         starts = np.append(self.users.utf8, np.uint8(0))[self.users.offsets[:-1]]
         return starts == ord(GUEST[0])
 
+    def without_guests(self) -> "Log":
+        """With the same catalogue."""
+        guests = self.guests
+        if not guests.any():
+            return self
+        users, histories = self.users.take(np.flatnonzero(~guests)), self.histories.select(~guests)
+        times = None if self.times is None else self.times[np.repeat(~guests, self.histories.lengths)]
+        return replace(self, histories=histories, users=users, times=times, stored_train=None)
+
     @cached_property
     def fingerprint(self) -> str:
         """The same for the same ids and histories, however they were stored."""

@@ -26,12 +26,9 @@ _PAPER_LEAST_EVENTS = 5
 LATER_FILTERS = ("drop_repeats", "min_user_events", "min_item_events", "min_count_mode")
 
 
-def read_log(source: Any, options: ReadOptions | None = None, *, held_out: bool = False) -> Log:
-    """Reads a file, folder, archive, prepared log, "ml-1m" or "ml-100k", or a table.
-
-    In a `held_out` file, a column of earlier items repeats the training events, and is left out.
-    """
-    return _read(source, options or ReadOptions(), IN_MEMORY, held_out)
+def read_log(source: Any, options: ReadOptions | None = None) -> Log:
+    """Reads a file, folder, archive, prepared log, "ml-1m" or "ml-100k", or a table."""
+    return _read(source, options or ReadOptions(), IN_MEMORY)
 
 
 def check_outside(source: Any, out: str | Path | None) -> None:
@@ -84,7 +81,9 @@ def read_parts(source: Any, options: ReadOptions, split: SplitOptions) -> tuple[
     arranged = in_visits if by_visits else lambda log: log
     if split.method == "files":
         files = (split.validation_data, split.test_data)
-        held = [None if data is None else arranged(read_log(data, options)) for data in files]
+        held = [
+            None if data is None else arranged(_read(data, options, IN_MEMORY, log.users)) for data in files
+        ]
         log, *cuts = joined(arranged(log), *held)
         return (in_visits(log, reorder=False) if by_visits else log), cuts
     return arranged(log), []
@@ -110,7 +109,8 @@ def local_path(source: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(source))
 
 
-def _read(source: Any, options: ReadOptions, storage: Storage, held_out: bool = False) -> Log:
+def _read(source: Any, options: ReadOptions, storage: Storage, trained: Ids | None = None) -> Log:
+    """`trained` are the users of the training file, where this one holds the events that follow."""
     if download := downloads.by_name(source):
         source = downloads.fetch(download) / download.events
         options = replace(
@@ -130,4 +130,4 @@ def _read(source: Any, options: ReadOptions, storage: Storage, held_out: bool = 
 
     from .reading.reader import read_events
 
-    return filtered(read_events(source, options, storage, held_out), options, storage)
+    return filtered(read_events(source, options, storage, trained), options, storage)

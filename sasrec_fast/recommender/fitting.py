@@ -211,7 +211,6 @@ class Fitting:
             outcome, diverged = error.outcome, error
         learner.settings = self.settings
         titles = (self.old.titles if self.old else {}) | self.titles
-        known = (log.items.rows(titles) > 0).tolist()
         data = {
             "events": log.histories.events,
             "users": len(log.users),
@@ -226,7 +225,7 @@ class Fitting:
             log.items,
             self._counts(split),
             users=log.users if learner.knows_users else None,
-            titles={item: title for (item, title), kept in zip(titles.items(), known, strict=True) if kept},
+            titles=log.items.keyed(titles),
             report=outcome.to_dict() | {"data": data},
             epochs=[asdict(epoch) for epoch in outcome.epochs],
             data_options=self.source.to_remember(),

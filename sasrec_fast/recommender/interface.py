@@ -109,7 +109,7 @@ class Recommender:
             resume=resume,
             callbacks=callbacks,
             team=team,
-            titles={} if items is None else read_titles(items),
+            titles={} if items is None else read_titles(items, options.get("encoding")),
         )
         try:
             fitting.run()
@@ -225,11 +225,11 @@ class Recommender:
         log = None if log is None else self._log(log, options)
         export_vectors(self._search, Path(folder), log, None if log is None else self._model.user_rows(log))
 
-    def add_titles(self, items: Any) -> None:
+    def add_titles(self, items: Any, *, encoding: str | None = None) -> None:
         """From a file, a table or a dict. They are shown beside ids, and saved with the model."""
-        titles = read_titles(items)
+        titles = read_titles(items, encoding)
         check_titles(titles, self.items)
-        self._model.titles |= titles
+        self._model.titles |= self.items.keyed(titles)
 
     @property
     def items(self) -> Ids:
@@ -322,8 +322,8 @@ class Recommender:
         )
 
     def _log(self, data: Any, options: dict[str, Any]) -> Log:
-        """In the model's rows, without the events whose items it lacks."""
-        log = Source.of(data, options, splits=False).log_for(self._model)
+        """In the model's rows, without guests, and without the events whose items it lacks."""
+        log = Source.of(data, options, splits=False).log_for(self._model).without_guests()
         return replace(log, histories=log.histories.known(), times=None)
 
 

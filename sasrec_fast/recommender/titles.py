@@ -8,10 +8,10 @@ from ..data import Ids, read_items
 from ..data.ids import id_text
 
 
-def read_titles(items: Any) -> dict[str, str]:
+def read_titles(items: Any, encoding: str | None) -> dict[str, str]:
     if isinstance(items, Mapping):
         return {id_text(item): str(title) for item, title in items.items()}
-    return read_items(items).titles
+    return read_items(items, encoding=encoding).titles
 
 
 def check_titles(titles: Mapping[str, str], catalogue: Ids) -> None:

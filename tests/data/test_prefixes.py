@@ -2,7 +2,7 @@
 
 import pytest
 
-from sasrec_fast.data import read_log
+from sasrec_fast.data import SplitOptions, read_log, read_split
 
 HEADER = "user_id:token\titem_id_list:token_seq\titem_id:token\n"
 
@@ -33,5 +33,9 @@ def test_typed_lists_with_times(by_user):
     assert (by_user(log), log.times.tolist()) == ({"1": ["9", "2", "3"]}, [5, 5, 6])
 
 
-def test_a_held_out_file_gives_only_its_targets(write, by_user):
-    assert by_user(read_log(write(inter("1|1 2 3|4")), held_out=True)) == {"1": ["4"]}
+def test_held_out_files_repeat_no_event_and_keep_a_new_users_prefix(write, by_user):
+    train, validation = write(inter("1|1|2", "1|1 2|3"), "a"), write(inter("1|1 2 3|4"), "b")
+    files = SplitOptions(validation_data=validation, test_data=write(inter("1|1 2 3 4|5", "2|3 1|2"), "c"))
+    split = read_split(train, split=files)
+    assert by_user(split.log) == {"1": list("12345"), "2": list("312")}
+    assert split.log.items.texts(split.test.targets) == ["5", "2"]

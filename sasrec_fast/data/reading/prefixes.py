@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from ..ids import as_read, id_text
+from ..ids import Ids, as_read, id_text
 from .source import Chunk
 from .values import MISSING, as_text
 
@@ -14,7 +14,8 @@ from .values import MISSING, as_text
 class Prefixes:
     """Keeps each user's items so far, so that every event counts once."""
 
-    def __init__(self) -> None:
+    def __init__(self, trained: Ids | None) -> None:
+        self.trained = trained or ()  # users whose prefixes repeat an earlier file
         self.known: dict[str, list[str]] = {}
 
     def unfolded(self, chunk: Chunk) -> Chunk:
@@ -30,6 +31,8 @@ class Prefixes:
         return replace(chunk, columns=columns, numbers=np.asarray(chunk.numbers)[rows])
 
     def _added(self, user: str, cell: object, item: str) -> list[str]:
+        if as_read(user) in self.trained:
+            return [item]
         if not isinstance(cell, list):
             cell = [] if cell is None or cell in MISSING else re.findall(r"[^\s,;|\[\]'\"]+", id_text(cell))
         before = [as_read(id_text(earlier)) for earlier in cell]

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from ...errors import InputError
+from ..ids import Ids
 from ..log import Log, Report
 from ..options import ReadOptions
 from ..storage import Storage
@@ -26,14 +27,12 @@ Result = TypeVar("Result")
 Consumer = Callable[[Iterator[Source], Ledger, list[str] | None], Result]
 
 
-def read_events(data: Any, options: ReadOptions, storage: Storage, held_out: bool = False) -> Log:
+def read_events(data: Any, options: ReadOptions, storage: Storage, trained: Ids | None) -> Log:
     def consume(sources: Iterator[Source], ledger: Ledger, date_orders: list[str] | None) -> Log:
         first = next(sources)
         roles = find_roles(first, options, ledger)
-        if held_out:
-            roles.pop("history", None)
         events, parts = Events(first, roles, options, ledger, storage, date_orders), 0
-        prefixes = Prefixes()
+        prefixes = Prefixes(trained)
         for source in chain([first], sources):
             parts += 1
             for chunk in source.chunks(_same_columns(first, source, roles)):
