@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from .version import __version__ as __version__
+
 if TYPE_CHECKING:
     from .errors import InputError, SASRecError
     from .model.network import SASRec
@@ -11,7 +13,6 @@ if TYPE_CHECKING:
     from .spec.config import Objective, SASRecConfig
     from .spec.packed import Batch, Packed
 
-__version__ = "0.1.0"
 __all__ = [
     "Batch",
     "InputError",

@@ -1,5 +1,6 @@
 """Property-based tests are seeded and quick. `--hypothesis-profile=thorough` searches longer, unseeded."""
 
+import os
 import signal
 
 from hypothesis import HealthCheck, settings
@@ -14,3 +15,7 @@ def pytest_configure(config):
         settings.load_profile("quick")
     # A shell's background job ignores Ctrl-C, and so would the processes that tests start and interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        from .gpu.strict_interpreter import install
+
+        install()

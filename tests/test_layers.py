@@ -1,6 +1,7 @@
 """Imports run one way: from front ends down to config."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -19,7 +20,7 @@ LAYERS = [
     {"model"},
     {"ops", "data"},
     {"spec", "disk"},
-    {"errors"},
+    {"errors", "version"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
@@ -55,10 +56,24 @@ def test_no_module_imports_from_above():
         for path in modules("sasrec_fast")
         for name in imports(path)
         if name[0] == "sasrec_fast"
-        and name[1:2] not in [("kernels",), ("__version__",)]
+        and name[1:2] != ("kernels",)
         and DEPTH.get(name[1] if name[1:] else "", 0) < DEPTH.get(part(path), 0)
     ]
     assert not upward
+
+
+def test_no_imports_form_a_circle():
+    """Within folders too, and wherever in a file the import stands."""
+    paths = modules("sasrec_fast") + modules("kernels")
+    names = {path: tuple(part for part in path.with_suffix("").parts if part != "__init__") for path in paths}
+    known = set(names.values())
+
+    def home(name):
+        name = name[1:] if name[:2] == ("sasrec_fast", "kernels") else name
+        return name if name in known else name[:-1]
+
+    graph = {name: {*map(home, imports(path))} & known for path, name in names.items()}
+    graphlib.TopologicalSorter(graph).prepare()  # raises with the circle
 
 
 def test_only_ops_import_kernels():

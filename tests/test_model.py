@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from sasrec_fast import Batch, InputError, Objective, Packed, ReferenceSASRec, SASRec, SASRecConfig
 from sasrec_fast.errors import BackendError
+from sasrec_fast.ops.native import IMPLEMENTED
 from sasrec_fast.ops.step import Plan, StepSettings
 from sasrec_fast.spec import config as choices
 from sasrec_fast.spec.config import AdamSettings
@@ -38,7 +39,7 @@ configs = st.builds(
     wiring=st.sampled_from(choices.WIRINGS),
     ffn_dim=st.none() | st.integers(1, 20),
     activation=st.sampled_from(choices.ACTIVATIONS),
-    positions=st.sampled_from(choices.POSITIONS),
+    positions=st.sampled_from(IMPLEMENTED["positions"]),
     position_order=st.sampled_from(choices.POSITION_ORDERS),
     padding=st.sampled_from(choices.PADDINGS),
     scores=st.sampled_from(choices.SCORES),

@@ -30,7 +30,7 @@ PARTS = {SASRecConfig: lambda s: s.config(9), Objective: Settings.objective, Ada
 
 @pytest.mark.parametrize("kind", PARTS)
 def test_every_field_can_be_reached(kind):
-    for field in (field for field in fields(kind) if field.name != "items"):
+    for field in (field for field in fields(kind) if field.name not in ("items", "columns")):
         old = getattr(PARTS[kind](Settings()), field.name)
         new = OTHER_TEXT.get(field.name) or {bool: not old, float: 0.5}.get(type(old), 10)
         changed = Settings().changed(**{RENAMED.get((kind, field.name), field.name): new})

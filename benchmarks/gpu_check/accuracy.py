@@ -111,7 +111,7 @@ def training(work: Workload) -> Checks:
         with torch.no_grad():
             users = backend.last_hidden(weights, work.config, backend.pack(histories, work.config))
             ranks = backend.rank(
-                users, weights.items, torch.tensor(held_out.targets).to(work.device), histories
+                users, weights.items.inputs, torch.tensor(held_out.targets).to(work.device), histories
             )
         return float(((ranks < 10) / (ranks.float() + 2).log2()).mean())
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from sasrec_fast.kernels.cpu.loader import native
 from sasrec_fast.ops.choice import load
 
 BYTES_PER_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
@@ -22,8 +23,9 @@ sys.exit(code)
 
 def peak_gflops():
     """fp32, on torch's threads. None where the C++ kernels, which measure it, are not built."""
-    backend = load("cpu")
-    return None if backend.refusal(torch.device("cpu"), torch.float32) else backend.peak_gflops()
+    if load("cpu").refusal(torch.device("cpu"), torch.float32):
+        return None
+    return max(native().peak_gflops(torch.get_num_threads()) for _ in range(8))
 
 
 def run_python(*arguments, env=None):

@@ -16,10 +16,6 @@ from .ranking import rank, top_k
 from .sampled_scores import sampled_scores_backward, sampled_scores_forward
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
-if INTERPRETED:
-    from .strict_interpreter import install
-
-    install()
 
 __all__ = [
     "INTERPRETED",

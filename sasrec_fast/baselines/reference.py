@@ -30,7 +30,7 @@ class ReferenceLearner(WindowBaseline):
         return hidden, rows, inputs.starts[rows] + index
 
     def output_table(self) -> Tensor:
-        return self.network.output_table
+        return self.network.item_table.scored
 
     def encode(self, histories: Histories, users: np.ndarray) -> Tensor:
         padded = left_padded(as_ragged(histories), self.settings.max_len)

@@ -12,7 +12,7 @@ from ..data import Histories
 from ..data.histories import blocks_of, offsets_of
 from ..errors import InputError
 from ..model.learner import as_ragged
-from ..model.reference import ReferenceSASRec
+from ..model.reference import ReferenceSASRec, rotated
 from ..spec.packed import Ragged, position_rows, spread
 from ..spec.settings import Settings
 from .batching import cheap_dropout, last_states, rows_of
@@ -80,28 +80,31 @@ class TunedSASRec(ReferenceSASRec):
         lengths = inputs.lengths[buckets.rows]
         index = torch.minimum(buckets.places, lengths - 1)  # padding repeats the last event
         events = inputs.starts[buckets.rows] + index
-        x = rows_of(self.items.weight, inputs.values[events].long()) * config.embedding_scale
-        if self.position_table is not None:
-            x = x + rows_of(self.position_table, position_rows(index, lengths, config))
+        positions = position_rows(index, lengths, config)
+        x = rows_of(self.item_table.inputs, inputs.values[events].long()) * config.embedding_scale
+        if (table := self.column_tables().get("positions")) is not None:
+            x = x + rows_of(table, positions)
         x = self._drop(x if self.embedding_norm is None else self.embedding_norm(x), "e")
         for block in self.blocks:
-            x = self._feed_forward(block, self._attend_buckets(block, x, buckets))
+            x = self._feed_forward(block, self._attend_buckets(block, x, buckets, positions))
         real = (buckets.places < lengths).nonzero()[:, 0]
         x = x.index_select(0, real)
         return x if self.final_norm is None else self.final_norm(x), buckets.rows[real], events[real]
 
-    def _attend_buckets(self, block: Any, x: Tensor, buckets: Buckets) -> Tensor:
-        config = self.config
+    def _attend_buckets(self, block: Any, x: Tensor, buckets: Buckets, positions: Tensor) -> Tensor:
+        config, rotary = self.config, self.config.positions == "rotary"
         normed = x if config.wiring == "post" else block.attention_norm(x)
         source = x if config.wiring == "paper" else normed
         (wq, wk, wv), (bq, bk, bv), out = block.qkv.weight.chunk(3), block.qkv.bias.chunk(3), block.out
 
         def attend(*qkv: Tensor) -> Tensor:
             q, k, v = (part.unflatten(1, (config.heads, -1)) for part in qkv)
+            if rotary:
+                q, k = rotated(q, positions[:, None]), rotated(k, positions[:, None])
             dropout = config.dropout_at("p") * self.training
             return bucketed_attention(q, k, v, buckets.shapes, dropout).flatten(1)
 
-        if config.heads == 1 and out is not None and len(x) >= _CELLS_TO_FOLD * config.dim:
+        if config.heads == 1 and not rotary and out is not None and len(x) >= _CELLS_TO_FOLD * config.dim:
             # The algebra that the cpu back end uses, in fold.h: four layers become two.
             q, v = F.linear(normed, wk.T @ wq, bq @ wk), F.linear(source, out.weight @ wv, out.weight @ bv)
             y = attend(q, source, v) + out.bias

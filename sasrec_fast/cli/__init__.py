@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import click
 
-from .. import __version__
 from ..errors import SASRecError
+from ..version import __version__
 from .terminal import logged_as_notes, note
 
 _COMMANDS = {

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from .. import __version__
+from ..version import __version__
 from .options import threads_option
 from .terminal import json_option, print_json, print_table
 

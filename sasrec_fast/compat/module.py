@@ -14,6 +14,7 @@ from ..model.stock_layers import StockLayers
 from ..ops.backend import Backend
 from ..ops.choice import choose
 from ..ops.definition.counters import fresh_key
+from ..ops.items import ItemTable
 from ..ops.weights import Affine, BlockWeights, Weights
 from ..spec.config import BACKENDS, SASRecConfig
 from .gradients import FixedPaddingRow, Recomputed
@@ -240,7 +241,13 @@ def _arranged(tensors: Sequence[Tensor]) -> Weights:
     blocks = []
     for start in range(4, len(tensors), _TENSORS_A_BLOCK):
         own = tensors[start : start + _TENSORS_A_BLOCK]
-        attention = Affine(own[0], own[1]), Affine(own[2], own[3]), Affine(own[4], own[5])
-        up, down = Affine(own[8].squeeze(2), own[9]), Affine(own[10].squeeze(2), own[11])
-        blocks.append(BlockWeights(*attention, Affine(own[6], own[7]), up, down))
-    return Weights(tensors[0], tensors[1], None, blocks, Affine(tensors[2], tensors[3]), None)
+        block = BlockWeights(
+            attention_norm=Affine(own[0], own[1]),
+            qkv=Affine(own[2], own[3]),
+            out=Affine(own[4], own[5]),
+            ffn_norm=Affine(own[6], own[7]),
+            up=Affine(own[8].squeeze(2), own[9]),
+            down=Affine(own[10].squeeze(2), own[11]),
+        )
+        blocks.append(block)
+    return Weights(ItemTable(tensors[0]), {"positions": tensors[1]}, None, blocks, Affine(*tensors[2:4]))

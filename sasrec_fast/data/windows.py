@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import Histories
+from .histories import Histories
 
 
 class Windows(NamedTuple):

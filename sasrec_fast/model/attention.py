@@ -29,12 +29,12 @@ def attention_maps(network: SASRecParameters, packed: Packed) -> Tensor:
 
     Each sequence starts at index 0, and rows past its end are zero. Memory grows with B * longest^2.
     """
-    config, device = network.config, network.items.weight.device
+    config, device = network.config, network.device
     packed = check_packed(packed, config, device)
     lengths = packed.offsets.diff()
     if not config.blocks or not packed.longest:
         shape = (config.blocks, len(lengths), config.heads, packed.longest, packed.longest)
-        return network.items.weight.new_zeros(shape)
+        return network.item_table.inputs.new_zeros(shape)
     recorder = _Recorder()
     recorder.hidden(SASRec.weights(network), config, packed, None)  # type: ignore[arg-type]
     real = torch.arange(packed.longest, device=device) < lengths[:, None]

@@ -27,8 +27,8 @@ class SASRec(SASRecParameters):
 
     @property
     def backend(self) -> Backend:
-        """The back end for the parameters' present device and type."""
-        return choose(self.requested_backend, self.items.weight)
+        """The back end for the parameters' present device and type, and for the config."""
+        return choose(self.requested_backend, self.item_table.inputs, self.config)
 
     def forward(self, batch: Any) -> Tensor:
         """Left-padded ids [B, n] give states [B, n, D]; a `Packed` gives [T, D]."""
@@ -47,8 +47,9 @@ class SASRec(SASRecParameters):
     def loss(self, batch: Batch, objective: Objective | None = None) -> Tensor:
         """The mean loss over the batch's targets; by default the paper's. Fused into one autograd node."""
         objective = objective or Objective()
-        batch = check_batch(batch, self.config, objective, self.items.weight.device)
-        return self.backend.loss(self.weights(), self.config, batch, objective, self._dropout_key())
+        batch = check_batch(batch, self.config, objective, self.device)
+        backend = choose(self.requested_backend, self.item_table.inputs, self.config, objective)
+        return backend.loss(self.weights(), self.config, batch, objective, self._dropout_key())
 
     def weights(self) -> Weights:
         """The parameters themselves, arranged as the ops take them."""
@@ -57,37 +58,27 @@ class SASRec(SASRecParameters):
                 f"{layer} was replaced, hooked or given another setting, but fused kernels read only its "
                 "weights. Set it in SASRecConfig, or build your own model from sasrec_fast.ops"
             )
+        names = BlockWeights._fields
         return Weights(
-            items=self.items.weight,
-            positions=self.position_table,
+            items=self.item_table,
+            columns=self.column_tables(),
             embedding_norm=_affine(self.embedding_norm),
-            blocks=[_block_weights(block) for block in self.blocks],
+            blocks=[
+                BlockWeights(*[_affine(getattr(block, name)) for name in names]) for block in self.blocks
+            ],
             final_norm=_affine(self.final_norm),
-            output=None if self.output is None else self.output.weight,
         )
 
     def _pack(self, batch: Any) -> tuple[Packed, Tensor | None]:
-        device = self.items.weight.device
         if isinstance(batch, Batch):
             raise InputError("a Batch goes to `loss`; pass its `packed` to get states")
         if isinstance(batch, Packed):
-            return check_packed(batch, self.config, device), None
-        return pack_padded(as_padded(batch, self.config).to(device), self.config)
+            return check_packed(batch, self.config, self.device), None
+        return pack_padded(as_padded(batch, self.config).to(self.device), self.config)
 
     def _dropout_key(self) -> Tensor | None:
-        return fresh_key(self.items.weight.device) if self.training and self.config.dropout else None
+        return fresh_key(self.device) if self.training and self.config.dropout else None
 
 
-def _affine(layer: Any) -> Affine | None:
+def _affine(layer: Any) -> Any:
     return None if layer is None else Affine(layer.weight, layer.bias)
-
-
-def _block_weights(block: Any) -> BlockWeights:
-    return BlockWeights(
-        attention_norm=Affine(block.attention_norm.weight, block.attention_norm.bias),
-        qkv=Affine(block.qkv.weight, block.qkv.bias),
-        out=_affine(block.out),
-        ffn_norm=Affine(block.ffn_norm.weight, block.ffn_norm.bias),
-        up=Affine(block.up.weight, block.up.bias),
-        down=Affine(block.down.weight, block.down.bias),
-    )

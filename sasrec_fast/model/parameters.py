@@ -1,9 +1,13 @@
 """The parameters of a SASRec. Both models inherit them, so their state_dicts are the same."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..ops.items import ItemTable
+from ..ops.weights import BlockWeights
 from ..spec.config import SASRecConfig
 from .stock_layers import StockLayers
 
@@ -11,12 +15,9 @@ from .stock_layers import StockLayers
 class Block(nn.Module):
     def __init__(self, config: SASRecConfig) -> None:
         super().__init__()
-        self.attention_norm = nn.LayerNorm(config.dim, eps=config.eps)
-        self.qkv = nn.Linear(config.dim, 3 * config.dim)
-        self.out = nn.Linear(config.dim, config.dim) if config.output_projection else None
-        self.ffn_norm = nn.LayerNorm(config.dim, eps=config.eps)
-        self.up = nn.Linear(config.dim, config.hidden_dim)
-        self.down = nn.Linear(config.hidden_dim, config.dim)
+        layers = BlockWeights.made(config, lambda: nn.LayerNorm(config.dim, eps=config.eps), nn.Linear)
+        for name, layer in layers._asdict().items():
+            setattr(self, name, layer)
 
 
 class SASRecParameters(nn.Module):
@@ -36,6 +37,7 @@ class SASRecParameters(nn.Module):
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.blocks))
         self.final_norm = nn.LayerNorm(config.dim, eps=config.last_eps) if config.final_norm else None
         self.output = None if config.tied_output else _table(config.items + 1, config.dim, padded=True)
+        self.columns = nn.ModuleList(_table(rows, config.dim, padded=False) for _, rows in config.columns)
         self.stock_layers = StockLayers(self, free=("padding_idx",))
         self.reset_parameters()
 
@@ -55,16 +57,23 @@ class SASRecParameters(nn.Module):
                     module.weight[module.padding_idx] = 0
 
     @property
-    def position_table(self) -> Tensor | None:
-        return self.sinusoids if self.positions is None else self.positions.weight
+    def item_table(self) -> ItemTable:
+        return ItemTable(self.items.weight, None if self.output is None else self.output.weight)
 
     @property
-    def output_table(self) -> Tensor:
-        return (self.items if self.output is None else self.output).weight
+    def device(self) -> torch.device:
+        return self.items.weight.device
+
+    def column_tables(self) -> dict[str, Tensor]:
+        """The small tables, by the column that indexes each."""
+        positions = self.sinusoids if self.positions is None else self.positions.weight
+        tables: Any = zip(self.config.columns, self.columns, strict=True)
+        own = {name: table.weight for (name, _), table in tables}
+        return own if positions is None else {"positions": positions, **own}
 
     def item_vectors(self) -> Tensor:
         """[V + 1, D]. An item's score is the dot product of its row with a user's vector."""
-        return self._for_scoring(self.output_table)
+        return self._for_scoring(self.item_table.scored)
 
     def _for_scoring(self, vectors: Tensor) -> Tensor:
         return F.normalize(vectors, dim=-1) if self.config.scores == "cosine" else vectors

@@ -1,5 +1,6 @@
 """SASRec as the paper gives it: padded, in stock PyTorch. The oracle for tests, and the speed baseline."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from .parameters import SASRecParameters
 
 
 class ReferenceSASRec(SASRecParameters):
-    def forward(self, batch: Any) -> Tensor:
-        """Left-padded ids [B, n] to states [B, n, D]."""
+    def forward(self, batch: Any, columns: Mapping[str, Tensor] | None = None) -> Tensor:
+        """Left-padded ids [B, n], and any of the config's columns likewise, to states [B, n, D]."""
         config = self.config
         ids = self._ids(batch)
         real = (ids != 0)[..., None]
@@ -22,10 +23,12 @@ class ReferenceSASRec(SASRecParameters):
             itself = torch.eye(ids.shape[1], dtype=torch.bool, device=ids.device)
             visible = (visible & (real.mT | itself))[:, None]
 
-        x = self._embed(ids)
+        cells = history_cells(ids, config)
+        positions = position_rows(cells.cumsum(1) - 1, cells.sum(1, keepdim=True), config) * (ids != 0)
+        x = self._embed(ids, {**(columns or {}), "positions": positions})
         for block in self.blocks:
             x = x * real if config.padding == "zeroed" else x
-            x = self._feed_forward(block, self._attend(block, x, visible))
+            x = self._feed_forward(block, self._attend(block, x, visible, positions))
         x = x * real if config.padding == "zeroed" else x
         x = x if self.final_norm is None else self.final_norm(x)
         return x * real if config.padding == "masked" else x
@@ -38,17 +41,18 @@ class ReferenceSASRec(SASRecParameters):
 
     def _ids(self, batch: Any) -> Tensor:
         ids = batch if torch.compiler.is_compiling() else as_padded(batch, self.config)
-        return ids.to(self.items.weight.device)
+        return ids.to(self.device)
 
-    def _embed(self, ids: Tensor) -> Tensor:
-        x = self.items(ids) * self.config.embedding_scale
-        if self.position_table is not None:
-            cells = history_cells(ids, self.config)
-            rows = position_rows(cells.cumsum(1) - 1, cells.sum(1, keepdim=True), self.config) * (ids != 0)
-            x = x + (self.position_table[rows] if self.positions is None else self.positions(rows))
+    def _embed(self, ids: Tensor, columns: Mapping[str, Tensor]) -> Tensor:
+        x = self.item_table.rows(ids) * self.config.embedding_scale
+        for name, table in self.column_tables().items():
+            rows = F.embedding(columns[name] if name in columns else torch.zeros_like(ids), table)
+            # Other padding is hidden or zeroed, and so has no gradient anyway.
+            constant = self.config.padding == "constant"
+            x = x + (torch.where(ids[..., None] != 0, rows, rows.detach()) if constant else rows)
         return self._drop(x if self.embedding_norm is None else self.embedding_norm(x), "e")
 
-    def _attend(self, block: Any, x: Tensor, visible: Tensor) -> Tensor:
+    def _attend(self, block: Any, x: Tensor, visible: Tensor, positions: Tensor) -> Tensor:
         wiring = self.config.wiring
         normed = x if wiring == "post" else block.attention_norm(x)
         sources = (normed, x, x) if wiring == "paper" else (normed, normed, normed)
@@ -58,6 +62,8 @@ class ReferenceSASRec(SASRecParameters):
                 sources, block.qkv.weight.chunk(3), block.qkv.bias.chunk(3), strict=True
             )
         )
+        if self.config.positions == "rotary":
+            q, k = rotated(q, positions[:, None]), rotated(k, positions[:, None])
         rate = self.config.dropout_at("p") * self.training
         y = F.scaled_dot_product_attention(q, k, v, visible, rate).transpose(1, 2).flatten(2)
         y = self._drop(y if block.out is None else block.out(y), "a")
@@ -76,3 +82,14 @@ class ReferenceSASRec(SASRecParameters):
 
     def _drop(self, x: Tensor, site: str) -> Tensor:
         return F.dropout(x, self.config.dropout_at(site), self.training)
+
+
+def rotated(x: Tensor, positions: Tensor) -> Tensor:
+    """RoFormer's rotation of [..., size] by positions [...]. A last feature with no partner stays."""
+    size = x.shape[-1]
+    feature = torch.arange(size, device=x.device)
+    pair = (feature - feature % 2).to(torch.promote_types(x.dtype, torch.float32))
+    angles = positions[..., None] * 10_000 ** (-pair / size) * (feature < size - size % 2)
+    sign = feature % 2 * 2 - 1
+    partners = x[..., (feature - sign).clamp(max=size - 1)] * sign
+    return (x * angles.cos() + partners * angles.sin()).to(x.dtype)

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from ..data import Histories
 from ..data.histories import blocks_of, offsets_of
-from ..data.visits import TIED, reshuffled
+from ..data.visits import reshuffled
 from ..data.windows import epoch_windows
+from ..ops.backend import Backend
+from ..ops.choice import choose
 from ..ops.step import Plan, StepSettings, Team
 from ..spec.packed import Ragged
 from ..spec.settings import Settings
@@ -27,11 +29,16 @@ class SASRecLearner(Learner):
     def __init__(self, settings: Settings, items: int, users: int, network: SASRec | None = None) -> None:
         super().__init__(settings, items, users)
         self.network = (network or SASRec(settings.config(items), settings.backend)).to(self.device)
+        self._specs = self.network.config, settings.objective(), settings.adam()
+
+    @property
+    def backend(self) -> Backend:
+        return choose(self.settings.backend, self.network.item_table.inputs, *self._specs)
 
     def begin(self, train: Histories, team: Team | None = None) -> None:
         settings = self.settings
         train.check(self.items)
-        self._train, self._events = train, as_ragged(train).values
+        self._train, self._events = train, (as_ragged(train).values, self._columns_of(train))
         self._seen = as_ragged(train.distinct() if settings.unseen_negatives else train.head(0))
         step_settings = StepSettings(
             objective=settings.objective(),
@@ -41,23 +48,22 @@ class SASRecLearner(Learner):
             team=team,
         )
         network = self.network
-        self.stepper = self.backend.stepper(network.weights(), network.config, step_settings, self._events)
+        self.stepper = self.backend.stepper(network.weights(), network.config, step_settings, self._events[0])
 
     def plan_epoch(self, random: np.random.Generator) -> int:
         windows = epoch_windows(self._train, self.settings.max_len, self.settings.windows, random)
         users, starts, ends = map(torch.from_numpy, windows)
-        events = (
-            as_ragged(reshuffled(self._train, random)).values if TIED in self._train.columns else self._events
-        )
-        self._windows, self._windows_seen = Ragged(events, starts, ends), self._seen.take(users)
+        events, columns = self._events
+        if (shuffled := reshuffled(self._train, random)) is not self._train:
+            events, columns = as_ragged(shuffled).values, self._columns_of(shuffled)
+        self._epoch = Ragged(events, starts, ends), self._seen.take(users), columns
         return -(-len(users) // self.settings.batch_size)
 
     def run_steps(self, start: int, rates: Sequence[float], step: int) -> list[float]:
         size = self.settings.batch_size
         piece = slice(start * size, (start + len(rates)) * size)
-        return self.stepper.run(
-            Plan(self._windows.take(piece), self._windows_seen.take(piece), size, step, rates)
-        )
+        windows, seen, columns = self._epoch
+        return self.stepper.run(Plan(windows.take(piece), seen.take(piece), size, step, rates, columns))
 
     def optimizer_state(self) -> dict[str, Tensor]:
         return self.stepper.adam.state_dict()
@@ -66,7 +72,7 @@ class SASRecLearner(Learner):
         self.stepper.adam.load_state_dict(state)
 
     def end(self) -> None:
-        for name in ("stepper", "_train", "_events", "_seen", "_windows", "_windows_seen"):
+        for name in ("stepper", "_train", "_events", "_seen", "_epoch"):
             vars(self).pop(name, None)
 
     def blocks(self, histories: Histories) -> Iterable[tuple[int, int]]:
@@ -78,8 +84,15 @@ class SASRecLearner(Learner):
         return blocks_of(offsets_of(sizes), _BLOCK_ELEMENTS.get(self.device.type, _BLOCK_ELEMENTS["other"]))
 
     def encode(self, histories: Histories, users: np.ndarray) -> Tensor:
-        packed = self.backend.pack(as_ragged(histories).to(self.device), self.network.config)
+        events = as_ragged(histories).to(self.device)
+        packed = self.backend.pack_events(events, self._columns_of(histories), self.network.config)
         return self.network.user_vectors(packed)
 
     def item_vectors(self) -> Tensor:
         return self.network.item_vectors().detach()
+
+    def _columns_of(self, histories: Histories) -> dict[str, Tensor]:
+        """Those that the network reads. One that the histories lack is all 0, which stands for not known."""
+        unknown = np.broadcast_to(np.int32(0), histories.events)
+        given = {name: histories.columns.get(name, unknown) for name, _ in self.network.config.columns}
+        return {name: torch.tensor(ids, dtype=torch.int32, device=self.device) for name, ids in given.items()}

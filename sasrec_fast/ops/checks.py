@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import InputError, check_choice
 from ..spec.config import Objective, SASRecConfig
 from ..spec.packed import Batch, Packed, Ragged, as_ids
 
@@ -46,17 +46,22 @@ def check_shape(what: str, tensor: Tensor, *shape: int) -> None:
 
 def check_packed(packed: Packed, config: SASRecConfig, device: torch.device) -> Packed:
     tokens = packed.items.numel()
+    rows = config.column_rows()
+    for name in packed.columns:
+        check_choice("column", name, dict(config.columns))
+        check_shape(name, packed.columns[name], tokens)
     for name in ("items", "positions", "row_ids", "key_bias"):
         if getattr(packed, name) is not None:
             check_shape(name, getattr(packed, name), tokens)
     offsets, longest = check_offsets(packed.offsets, tokens, packed.longest)
     return Packed(
         items=check_ids(packed.items, config.items).to(device),
-        positions=check_ids(packed.positions, config.max_len + config.first_position - 1).to(device),
+        positions=check_ids(packed.positions, rows["positions"] - 1).to(device),
         row_ids=packed.row_ids.to(device, torch.int32),
         offsets=offsets.to(device),
         longest=longest,
         key_bias=None if packed.key_bias is None else packed.key_bias.to(device, torch.float32),
+        columns={name: check_ids(ids, rows[name] - 1).to(device) for name, ids in packed.columns.items()},
     )
 
 
@@ -70,7 +75,7 @@ def check_batch(batch: Batch, config: SASRecConfig, objective: Objective, device
     if objective.loss != "softmax":
         if batch.negatives is None:
             raise InputError(f"the {objective.loss} loss needs a batch with negatives")
-        rows = {"position": tokens, "sequence": sequences, "batch": 1}[objective.sharing]
+        rows = objective.negative_rows(tokens, sequences)
         check_shape(f"negatives (shared by {objective.sharing})", batch.negatives, rows, objective.negatives)
         negatives = check_ids(batch.negatives, config.items).to(device)
     if seen is not None:

@@ -4,28 +4,32 @@ import contextlib
 import functools
 import importlib
 import os
-import warnings
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from ..errors import BackendError, check_choice
-from ..spec.config import BACKENDS
-from .backend import Backend
+from ..errors import check_choice
+from ..spec.config import BACKENDS, Spec
+from .backend import Backend, fall_back
 
-_CLASSES = {"cpu": "CpuBackend", "triton": "TritonBackend"}
+Function = TypeVar("Function", bound=Callable[..., object])
+
 _FASTEST = {"cpu": "cpu", "cuda": "triton"}
 
 _loaded: dict[str, Backend] = {"torch": Backend()}
 
 
-class FallbackWarning(UserWarning):
-    """`auto` took a slower back end than it wanted."""
+def constant_when_compiled(function: Function) -> Function:
+    """torch.compiler.assume_constant_result, without the 1.6 s that it spends importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
-def choose(name: str, like: Tensor) -> Backend:
-    """The back end for tensors such as `like`. `auto` warns once if it falls back; a name raises."""
-    chosen = _constant_choice(name, like.device, like.dtype)
+def choose(name: str, like: Tensor, *specs: Spec) -> Backend:
+    """For these specs and tensors such as `like`. `auto` warns if it falls back; a name raises."""
+    chosen = _choice(name, like.device, like.dtype, *specs)
     return _loaded[chosen]
 
 
@@ -33,25 +37,34 @@ def load(name: str) -> Backend:
     """A back end by name, whether or not it can run here: ask its `refusal`."""
     if name not in _loaded:
         check_choice("back end", name, BACKENDS[1:])
-        _loaded[name] = getattr(importlib.import_module(f"{__package__}.{name}.backend"), _CLASSES[name])()
+        module = importlib.import_module(f"{__package__}.{name}.backend")
+        _loaded[name] = getattr(module, f"{name.title()}Backend")()
     return _loaded[name]
 
 
+@constant_when_compiled
+def _choice(name: str, device: torch.device, dtype: torch.dtype, *specs: Spec) -> str:
+    chosen = _on_device(name, device, dtype)
+    if (setting := _loaded[chosen].declined(*specs)) is None:
+        return chosen
+    return _next_after(_loaded[chosen].name, name, f"{setting}: only the torch back end has it")
+
+
 @functools.cache
-def _choice(name: str, device: torch.device, dtype: torch.dtype) -> str:
+def _on_device(name: str, device: torch.device, dtype: torch.dtype) -> str:
     check_choice("back end", name, BACKENDS)
     wanted = _FASTEST.get(device.type, "torch") if name == "auto" else name
     if name == "auto" and dtype == torch.float64:
         return "torch"
-    refusal = load(wanted).refusal(device, dtype)
-    if refusal is None and name == "auto":
-        _loaded[f"auto:{wanted}"] = load(wanted).forgiving()
-        return f"auto:{wanted}"
-    if refusal is None:
-        return wanted
-    if name != "auto":
-        raise BackendError(f"the {name} back end cannot run: {refusal}")
-    warnings.warn(f"using the slower torch back end, as {refusal}", FallbackWarning, stacklevel=2)
+    if (refusal := load(wanted).refusal(device, dtype)) is not None:
+        return _next_after(wanted, name, f"here: {refusal}")
+    _loaded[f"{name}:{wanted}"] = load(wanted).forgiving() if name == "auto" else load(wanted)
+    return f"{name}:{wanted}"
+
+
+@functools.cache  # so that it warns once
+def _next_after(wanted: str, name: str, cause: str) -> str:
+    fall_back(name == "auto", wanted, cause, "using the slower torch back end")
     return "torch"
 
 
@@ -64,11 +77,3 @@ def _load_cpu_kernels() -> None:
 # for ever for the parent's threads.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_load_cpu_kernels)
-
-
-def _constant_choice(name: str, device: torch.device, dtype: torch.dtype) -> str:
-    return _choice(name, device, dtype)
-
-
-# What torch.compiler.assume_constant_result does, without the seconds that it spends importing the compiler.
-_constant_choice._dynamo_marked_constant = True  # type: ignore[attr-defined]

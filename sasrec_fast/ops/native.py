@@ -21,9 +21,9 @@ from ..spec.config import SASRecConfig
 from ..spec.packed import Packed
 from .backend import Backend
 from .definition.counters import Dropout
-from .definition.layers import FfnForm, FfnWeights, Sequences
+from .definition.layers import FfnForm, Sequences
 from .definition.losses import refuse_second_derivative
-from .weights import Affine, Weights
+from .weights import Affine, FfnWeights, Weights
 
 Options = dict[str, Any]
 Tensors = list[Tensor | None]
@@ -38,16 +38,34 @@ _LEARNED = {
     "sampled_scores": 2,
 }
 
+# What both kernel packages implement. Choices are spelt out, so that a new one is declined until it is added.
+IMPLEMENTED = {
+    **dict.fromkeys(["items", "dim", "heads", "blocks", "max_len", "ffn_dim", "dropout", "eps", "final_eps"]),
+    **dict.fromkeys(["output_projection", "scale_embedding", "embedding_norm", "final_norm", "tied_output"]),
+    **dict.fromkeys(["residuals", "dropout_sites", "negatives", "exclude_seen", "temperature"]),
+    **dict.fromkeys(["calibration", "beta1", "beta2", "weight_decay", "clip", "lazy"]),
+    "wiring": ("paper", "pre", "post"),
+    "activation": ("relu", "gelu"),
+    "positions": ("learned", "sinusoidal", "none"),
+    "position_order": ("end", "start", "reversed"),
+    "padding": ("masked", "zeroed", "constant"),
+    "scores": ("dot", "cosine"),
+    "loss": ("bce", "gbce", "bpr", "sampled-softmax", "softmax"),
+    "sampling": ("uniform", "popularity", "in-batch"),
+    "sharing": ("position", "sequence", "batch"),
+}
+
 
 class NativeBackend(Backend):
     package: str  # under kernels/
+    implements = IMPLEMENTED
 
     def run(self, op: str, tensors: Tensors, **options: Any) -> tuple[Tensor, ...]:
         """Subclasses wrap this to cast the tensors to a type that their kernels take."""
         return _Node.apply(self.package, op, options, *tensors)
 
     def embed(self, weights: Weights, config: SASRecConfig, packed: Packed, dropout: Dropout) -> Tensor:
-        tables = [weights.items, weights.positions, *_pair(weights.embedding_norm)]
+        tables = [weights.items.inputs, weights.columns.get("positions"), *_pair(weights.embedding_norm)]
         tensors = [*tables, packed.items, packed.positions, *_counters(dropout)]
         options = {"scale": config.embedding_scale, "eps": config.eps}
         return self.run("embed", tensors, **options, rate=dropout.rate, site=dropout.site)[0]
@@ -80,10 +98,7 @@ class NativeBackend(Backend):
         return self.run(
             "ffn",
             tensors,
-            wiring=form.wiring,
-            activation=form.activation,
-            residual=form.residual,
-            eps=form.eps,
+            **form._asdict(),
             inner_rate=inner.rate,
             outer_rate=outer.rate,
             site=inner.site,  # the outer dropout's is the next

@@ -8,8 +8,8 @@ from ..spec.config import ACTIVATIONS, WIRINGS
 from .checks import check_ids, check_offsets, check_shape, check_type
 from .choice import choose
 from .definition.counters import Dropout, fresh_key
-from .definition.layers import FfnForm, FfnWeights, Sequences
-from .weights import Affine
+from .definition.layers import FfnForm, Sequences
+from .weights import Affine, FfnWeights
 
 
 def causal_attention(

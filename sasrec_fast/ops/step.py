@@ -1,21 +1,21 @@
 """Training steps, from stored histories to updated weights. This one goes op by op, on any back end."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
+from ..errors import BackendError
 from ..spec.config import AdamSettings, Objective, SASRecConfig
 from ..spec.packed import Batch, Ragged
 from .definition.adam import Adam, Gradients
 from .definition.counters import step_keys
+from .definition.network import Network
 from .weights import Weights
-
-if TYPE_CHECKING:
-    from .backend import Backend
 
 
 class Team(Protocol):
@@ -52,6 +52,7 @@ class Plan(NamedTuple):
     batch_size: int
     first_step: int
     rates: Sequence[float]  # the learning rate of each step
+    columns: Mapping[str, Tensor] = {}  # those of the config, as int32 beside `windows.values`
 
 
 class Share(NamedTuple):
@@ -70,16 +71,14 @@ class Stepper:
     """Trains `weights` in place. `events` is every training event: what popularity is drawn from."""
 
     def __init__(
-        self,
-        backend: "Backend",
-        weights: Weights,
-        config: SASRecConfig,
-        settings: StepSettings,
-        events: Tensor,
+        self, backend: Network, weights: Weights, config: SASRecConfig, settings: StepSettings, events: Tensor
     ) -> None:
+        if settings.precision not in backend.precisions:
+            lacks = f"the {backend.name} back end cannot train in {settings.precision}"
+            raise BackendError(f"{lacks}; it has {', '.join(backend.precisions)}")
         self.backend, self.weights, self.config, self.settings = backend, weights, config, settings
         self.objective = settings.objective
-        self.device = weights.items.device
+        self.device = weights.items.inputs.device
         self.adam: Adam = backend.adam(weights, config, settings.adam)
         self.pool = events.to(self.device) if self.objective.sampling == "popularity" else None
         self.log_q = None
@@ -91,13 +90,8 @@ class Stepper:
         """Each step's loss. A step that is not finite changes nothing, and ends the list as NaN."""
         keys = step_keys(self.settings.seed, plan.first_step, len(plan.rates)).to(self.device)
         shares = self.shares(plan)
-        plan = plan._replace(windows=plan.windows.to(self.device), seen=plan.seen.to(self.device))
-        losses: list[float] = []
-        for loss in self.losses(plan, shares, keys):
-            losses.append(loss)
-            if math.isnan(loss):
-                break
-        return losses
+        plan = tree_map_only(Tensor, lambda part: part.to(self.device), plan)
+        return until_nan(self.losses(plan, shares, keys))
 
     def losses(self, plan: Plan, shares: list[Share], keys: Tensor) -> Iterator[float]:
         """Takes a step for each loss that is asked for."""
@@ -126,7 +120,7 @@ class Stepper:
     def batch(self, plan: Plan, share: Share, key: Tensor) -> Batch:
         backend, config, objective = self.backend, self.config, self.objective
         values, starts, ends = plan.windows.take(share.own)
-        packed = backend.pack(Ragged(values, starts, ends - 1), config, share.first_row)
+        packed = backend.pack_events(Ragged(values, starts, ends - 1), plan.columns, config, share.first_row)
         targets = backend.pack(Ragged(values, starts + 1, ends), config).items
         seen = plan.seen.take(share.own) if objective.exclude_seen else None
         if objective.loss == "softmax":
@@ -142,17 +136,20 @@ class Stepper:
         return Batch(packed, targets, negatives, share.target_count, still_seen, self.log_q)
 
     def gradients(self, plan: Plan, share: Share, key: Tensor) -> Gradients:
-        weights, config = self.weights, self.config
-        batch = self.batch(plan, share, key)
-        dense, tables = weights.dense(config), weights.tables()
+        weights, batch = self.weights, self.batch(plan, share, key)
+        dense, tables = weights.dense(self.config), weights.items.trained()
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.settings.precision)
         with torch.enable_grad(), torch.autocast(self.device.type, dtype, enabled=dtype is not None):
-            hidden = self.backend.op_by_op(weights, config, batch.packed, key)
-            loss = self.backend.scoring_loss(
-                hidden, weights.output_table, batch, self.objective, config.scores == "cosine"
-            )
+            loss = Network.loss(self.backend, weights, self.config, batch, self.objective, key)
         found = torch.autograd.grad(loss, tables + dense, materialize_grads=True)
-        table = torch.cat(found[: len(tables)])
-        rows = table.any(1).nonzero()[:, 0]
-        flat = torch.cat([table.new_zeros(0), *(gradient.flatten() for gradient in found[len(tables) :])])
-        return Gradients(float(loss.detach()), flat, rows.int(), table[rows])
+        flat = torch.cat([found[0].new_zeros(0), *(gradient.flatten() for gradient in found[len(tables) :])])
+        return Gradients(float(loss.detach()), flat, *weights.items.by_row(found[: len(tables)]))
+
+
+def until_nan(losses: Iterable[float]) -> list[float]:
+    taken = []
+    for loss in losses:
+        taken.append(loss)
+        if math.isnan(loss):
+            break
+    return taken

@@ -70,7 +70,7 @@ class Recommender:
         settings = Settings(
             preset="imported",
             backend=network.requested_backend,
-            device=str(network.items.weight.device),
+            device=str(network.device),
             **{name: getattr(config, name) for name in NETWORK_SETTINGS},
         )
         learner = SASRecLearner(settings, config.items, 0, network)

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import __version__
 from ..data import Ids
 from ..data.footprint import Footprint
 from ..disk.atomic import damaged, read_json, replacing_folder, write_json
@@ -22,6 +21,7 @@ from ..model.learner import Learner
 from ..spec.settings import MACHINE_SETTINGS
 from ..training.capacity import model_bytes
 from ..training.models import all_finite, check_device, make_learner, settings_from
+from ..version import __version__
 from .model import Measured, Model
 
 FORMAT, VERSION = "sasrec-fast model", 2

@@ -1,14 +1,14 @@
 """What a SASRec is, what it is trained to do, and how its weights are updated. Imports no torch."""
 
 import math
-import numbers
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass
 
 from ..errors import InputError, check_choice
+from .values import check_between, check_real, check_types, checked
 
 WIRINGS = ("paper", "pre", "post")
 ACTIVATIONS = ("relu", "gelu")
-POSITIONS = ("learned", "sinusoidal", "none")
+POSITIONS = ("learned", "sinusoidal", "rotary", "none")
 POSITION_ORDERS = ("end", "start", "reversed")
 PADDINGS = ("masked", "zeroed", "constant")
 SCORES = ("dot", "cosine")
@@ -19,19 +19,16 @@ SHARINGS = ("position", "sequence", "batch")
 BACKENDS = ("auto", "torch", "cpu", "triton")
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
 
-# Rows of both item tables share one 32-bit index space.
-LARGEST_SIZE = 2**30 - 1
-
 
 @dataclass(frozen=True)
-class SASRecConfig:
-    """Every SASRec variant is a value of this class. Items are numbered 1..items; 0 is padding.
+class Architecture:
+    """Every SASRec variant is a value of these fields, which `SASRecConfig` and `Settings` both inherit.
 
     With `f` the attention or the feed-forward layer, `wiring` is `pre`: x + f(LN(x)); `post`: LN(x + f(x));
     or `paper`: n + f(n) with n = LN(x), where keys and values still come from x.
 
     Item `t` of a history of `m` takes position max_len - m + t (`end`), t (`start`) or m - 1 - t
-    (`reversed`).
+    (`reversed`). `rotary` positions have no table: they turn the queries and keys of every block.
 
     Padding is hidden from attention (`masked`) or attended, with its state set to zero around every block
     (`zeroed`) or starting from row 0 of both tables (`constant`, which gives the position table that row).
@@ -40,7 +37,6 @@ class SASRecConfig:
     hidden layer, f feed-forward output.
     """
 
-    items: int
     dim: int = 50
     heads: int = 1
     blocks: int = 2
@@ -65,15 +61,13 @@ class SASRecConfig:
     scores: str = "dot"
 
     def __post_init__(self) -> None:
-        _check_switches(self)
-        for name in ("items", "dim", "heads", "max_len", *(["ffn_dim"] if self.ffn_dim is not None else [])):
-            _check_count(self, name, least=1)
-        _check_count(self, "blocks", least=0)
+        check_types(self)
+        check_between(self, "dim", "heads", "max_len", "ffn_dim", least=1)
+        check_between(self, "blocks")
         if self.dim % self.heads:
             raise InputError(f"dim {self.dim} cannot be split among {self.heads} heads: pick a multiple")
-        _check_real(self, "dropout", below=1)
-        for name in ("eps", *(["final_eps"] if self.final_eps is not None else [])):
-            _check_real(self, name, positive=True)
+        check_real(self, "dropout", below=1)
+        check_real(self, "eps", "final_eps", positive=True)
         check_choice("wiring", self.wiring, WIRINGS)
         check_choice("activation", self.activation, ACTIVATIONS)
         check_choice("kind of positions", self.positions, POSITIONS)
@@ -105,6 +99,38 @@ class SASRecConfig:
 
 
 @dataclass(frozen=True)
+class _Inputs:
+    items: int
+    _: KW_ONLY
+    columns: tuple[tuple[str, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class SASRecConfig(Architecture, _Inputs):
+    """An `Architecture` and the sizes of its inputs. Items are numbered 1..items; 0 is padding.
+
+    `columns` are what else the model reads of each event, as pairs of a name and a number of rows. Each has a
+    table, whose rows are added to the items'. Row 0 is for an event whose value is not known.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_between(self, "items", least=1)
+        columns = {name: checked(name, rows, int) for name, rows in dict(self.columns).items()}
+        if "positions" in columns or min(columns.values(), default=1) < 1:
+            raise InputError(f"each column needs a row or more, and none may be called positions: {columns}")
+        object.__setattr__(self, "columns", tuple(columns.items()))
+
+    def column_rows(self) -> dict[str, int]:
+        """How many values each of a packed batch's columns may take."""
+        return {"positions": self.max_len + self.first_position, **dict(self.columns)}
+
+    def learns(self, column: str) -> bool:
+        """Whether training changes that column's table."""
+        return column != "positions" or self.positions == "learned"
+
+
+@dataclass(frozen=True)
 class Objective:
     """The loss at one position, with `s` the target's score and `n` the negatives', all over `temperature`.
 
@@ -127,15 +153,13 @@ class Objective:
     calibration: float = 0.75
 
     def __post_init__(self) -> None:
-        _check_switches(self)
+        check_types(self)
         check_choice("loss", self.loss, LOSSES)
         check_choice("sampling of negatives", self.sampling, SAMPLINGS)
         check_choice("sharing of negatives", self.sharing, SHARINGS)
-        _check_count(self, "negatives", least=1)
-        _check_real(self, "temperature", positive=True)
-        _check_real(self, "calibration")
-        if self.calibration > 1:
-            raise InputError(f"calibration must be between 0 and 1, not {self.calibration}")
+        check_between(self, "negatives", least=1)
+        check_real(self, "temperature", positive=True)
+        check_between(self, "calibration", most=1)
 
     def negative_rows(self, tokens: int, sequences: int) -> int:
         """How many lists of negatives a batch has."""
@@ -165,37 +189,11 @@ class AdamSettings:
     lazy: bool = False
 
     def __post_init__(self) -> None:
-        _check_switches(self)
-        _check_real(self, "beta1", below=1)
-        _check_real(self, "beta2", below=1)
-        _check_real(self, "eps", positive=True)
-        _check_real(self, "weight_decay")
-        _check_real(self, "clip")
+        check_types(self)
+        check_real(self, "beta1", "beta2", below=1)
+        check_real(self, "eps", positive=True)
+        check_real(self, "weight_decay", "clip")
 
 
-Settings = SASRecConfig | Objective | AdamSettings
-
-
-def _check_switches(settings: Settings) -> None:
-    for field in fields(settings):
-        value = getattr(settings, field.name)
-        if field.type in (bool, str) and not isinstance(value, field.type):
-            kind = "true or false" if field.type is bool else "text"
-            raise InputError(f"{field.name} must be {kind}, not {value!r}")
-
-
-def _check_count(settings: Settings, name: str, least: int) -> None:
-    value = getattr(settings, name)
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise InputError(f"{name} must be a whole number, not {value!r}")
-    if not least <= int(value) <= LARGEST_SIZE:
-        raise InputError(f"{name} must be between {least} and {LARGEST_SIZE:,}, not {value}")
-    object.__setattr__(settings, name, int(value))  # numpy's integers do not go into JSON
-
-
-def _check_real(settings: Settings, name: str, *, positive: bool = False, below: float = math.inf) -> None:
-    value = getattr(settings, name)
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < below or (positive and value == 0):
-        limits = ("above 0" if positive else "at least 0") + (f" and below {below}" * (below < math.inf))
-        raise InputError(f"{name} must be a number {limits}, not {value!r}")
-    object.__setattr__(settings, name, float(value))
+# What a back end may be asked to implement.
+Spec = SASRecConfig | Objective | AdamSettings

@@ -1,11 +1,12 @@
 """Batches of sequences laid end to end, and the ways to and from padded tensors."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..errors import InputError
 from .config import SASRecConfig
@@ -61,6 +62,7 @@ class Packed(NamedTuple):
     offsets: Tensor  # [B + 1]
     longest: int  # no sequence is longer; a Python int, so that reading it does not wait for a device
     key_bias: Tensor | None = None  # [T], float32
+    columns: Mapping[str, Tensor] = {}  # more about each event, by name: [T] each, and 0 for pads
 
     @classmethod
     def from_histories(cls, histories: Iterable[Iterable[int]], config: SASRecConfig) -> "Packed":
@@ -77,9 +79,14 @@ class Packed(NamedTuple):
         """From left-padded ids [B, n]."""
         return pack_padded(as_padded(padded, config), config)[0]
 
+    def column(self, name: str) -> Tensor:
+        """Each token's row in the small table of that name. A column that was not given is 0: not known."""
+        if name == "positions":
+            return self.positions
+        return self.columns[name] if name in self.columns else torch.zeros_like(self.items)
+
     def to(self, device: torch.device | str) -> "Packed":
-        parts: list[Any] = [part.to(device) if isinstance(part, Tensor) else part for part in self]
-        return Packed(*parts)
+        return tree_map_only(Tensor, lambda part: part.to(device), self)
 
 
 class Batch(NamedTuple):
@@ -131,13 +138,15 @@ def position_rows(index: Tensor, length: Tensor, config: SASRecConfig) -> Tensor
     return index + config.first_position
 
 
-def pack(histories: Ragged, config: SASRecConfig, first_row: int = 0, width: int | None = None) -> Packed:
-    """Packs each history's last `max_len` items, as if left-padded to `width` (by default `max_len`).
+def pack(histories: Ragged, config: SASRecConfig, first_row: int = 0) -> Packed:
+    """Each history's last `max_len` items. `first_row` is the first history's index in the global batch."""
+    return _pack(histories, config, first_row, config.max_len)
 
-    `first_row` is the first history's index in the global batch.
-    """
+
+def _pack(histories: Ragged, config: SASRecConfig, first_row: int, width: int) -> Packed:
+    """As if left-padded to `width`."""
     lengths = histories.lengths.clamp(max=config.max_len)
-    pads = ((config.max_len if width is None else width) - lengths) * (config.padding != "masked")
+    pads = (width - lengths) * (config.padding != "masked")
     has_pad = (pads > 0).long()
     rows, within = spread(lengths + has_pad)
     index = within - has_pad[rows]
@@ -165,7 +174,7 @@ def pack_padded(padded: Tensor, config: SASRecConfig) -> tuple[Packed, Tensor]:
     kept = history_cells(padded, config)
     lengths = kept.sum(1)
     ends = lengths.cumsum(0)
-    packed = pack(Ragged(padded[kept].int(), ends - lengths, ends), config, width=padded.shape[1])
+    packed = _pack(Ragged(padded[kept].int(), ends - lengths, ends), config, 0, padded.shape[1])
     if config.padding != "masked":
         kept = torch.cat([kept[:, 1:], torch.ones_like(kept[:, :1])], 1)
     return packed, kept.flatten().nonzero()[:, 0]

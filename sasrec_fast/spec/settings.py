@@ -1,60 +1,31 @@
 """Everything that decides a run, as one flat value that goes to and from JSON. Imports no torch."""
 
-import math
-import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, get_args
+from typing import Any
 
-from ..errors import InputError, check_choice
-from .config import BACKENDS, LARGEST_SIZE, PRECISIONS, AdamSettings, Objective, SASRecConfig
+from ..errors import check_choice
+from .config import BACKENDS, PRECISIONS, AdamSettings, Architecture, Objective, SASRecConfig
+from .values import check_between, check_real, checked
 
 SASREC_MODELS = ("sasrec", "reference")
 MODELS = (*SASREC_MODELS, "gru4rec", "gru", "caser", "popularity")
 SCHEDULES = ("constant", "linear", "cosine")
 PROTOCOLS = ("full", "sampled")
 
-NETWORK_SETTINGS = tuple(f.name for f in fields(SASRecConfig) if f.name != "items")
+NETWORK_SETTINGS = tuple(f.name for f in fields(Architecture))
 # Where a run happens, rather than what it computes. A stored model does not pass these on.
 MACHINE_SETTINGS = ("backend", "device", "precision")
-
-_KINDS: dict[type, tuple[type, str]] = {
-    bool: (bool, "true or false"),
-    int: (numbers.Integral, "a whole number"),
-    float: (numbers.Real, "a number"),
-    str: (str, "text"),
-}
+# The fields of Objective and AdamSettings whose own names would be unclear here.
+_RENAMED = {"exclude_seen": "unseen_negatives", "eps": "adam_eps", "lazy": "lazy_adam"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(Architecture):
     """Validated when made. `training.presets.resolve` fills one from a preset, the log and overrides."""
 
     model: str = "sasrec"
     preset: str = "paper-dense"  # only a record of where the values came from
-
-    # The network: see SASRecConfig.
-    dim: int = SASRecConfig.dim
-    heads: int = SASRecConfig.heads
-    blocks: int = SASRecConfig.blocks
-    max_len: int = SASRecConfig.max_len
-    dropout: float = SASRecConfig.dropout
-    wiring: str = SASRecConfig.wiring
-    output_projection: bool = SASRecConfig.output_projection
-    ffn_dim: int | None = SASRecConfig.ffn_dim
-    activation: str = SASRecConfig.activation
-    scale_embedding: bool = SASRecConfig.scale_embedding
-    positions: str = SASRecConfig.positions
-    position_order: str = SASRecConfig.position_order
-    embedding_norm: bool = SASRecConfig.embedding_norm
-    final_norm: bool = SASRecConfig.final_norm
-    eps: float = SASRecConfig.eps
-    final_eps: float | None = SASRecConfig.final_eps
-    dropout_sites: str = SASRecConfig.dropout_sites
-    tied_output: bool = SASRecConfig.tied_output
-    residuals: bool = SASRecConfig.residuals
-    padding: str = SASRecConfig.padding
-    scores: str = SASRecConfig.scores
 
     # The loss: see Objective.
     loss: str = Objective.loss
@@ -102,24 +73,18 @@ class Settings:
     own: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name, kind in SETTING_TYPES.items():
-            object.__setattr__(self, name, checked(name, getattr(self, name), kind))
+        super().__post_init__()
         check_choice("model", self.model, MODELS)
         check_choice("schedule", self.schedule, SCHEDULES)
         check_choice("protocol", self.select, PROTOCOLS)
         check_choice("back end", self.backend, BACKENDS)
         check_choice("precision", self.precision, PRECISIONS)
-        for name in ("batch_size", "epochs"):
-            _check_range(name, getattr(self, name), 1, LARGEST_SIZE)
-        for name in ("average", "user_events", "eval_every", "patience", "validation_users", "test_users"):
-            _check_range(name, getattr(self, name), 0, LARGEST_SIZE)
-        _check_range("seed", self.seed, 0, 2**63 - 1)
-        for name in ("warmup", "refit_share"):
-            _check_range(name, getattr(self, name), 0, 1)
-        for name in ("lr", "lr_factor"):
-            if not 0 < getattr(self, name) < math.inf:
-                raise InputError(f"{name} must be a number above 0, not {getattr(self, name)}")
-        self.config(items=1)
+        check_between(self, "batch_size", "epochs", least=1)
+        check_between(self, "average", "user_events", "eval_every", "patience")
+        check_between(self, "validation_users", "test_users")
+        check_between(self, "seed", most=2**63 - 1)
+        check_between(self, "warmup", "refit_share", most=1)
+        check_real(self, "lr", "lr_factor", positive=True)
         self.adam()
         if self.model in SASREC_MODELS:
             self.objective()
@@ -144,41 +109,13 @@ class Settings:
         return SASRecConfig(items, **{name: getattr(self, name) for name in NETWORK_SETTINGS})
 
     def objective(self) -> Objective:
-        return Objective(
-            self.loss,
-            self.negatives,
-            sampling=self.sampling,
-            sharing=self.sharing,
-            exclude_seen=self.unseen_negatives,
-            temperature=self.temperature,
-            calibration=self.calibration,
-        )
+        return Objective(**self._values_for(Objective))
 
     def adam(self) -> AdamSettings:
-        return AdamSettings(
-            beta1=self.beta1,
-            beta2=self.beta2,
-            eps=self.adam_eps,
-            weight_decay=self.weight_decay,
-            clip=self.clip,
-            lazy=self.lazy_adam,
-        )
+        return AdamSettings(**self._values_for(AdamSettings))
+
+    def _values_for(self, kind: Any) -> dict[str, Any]:
+        return {f.name: getattr(self, _RENAMED.get(f.name, f.name)) for f in fields(kind)}
 
 
 SETTING_TYPES: dict[str, Any] = {f.name: f.type for f in fields(Settings) if f.name != "own"}
-
-
-def checked(name: str, value: Any, kind: Any) -> Any:
-    """The value as a plain bool, int, float or str, or None where `kind` allows that."""
-    plain, *optional = get_args(kind) or (kind,)
-    if value is None and optional:
-        return None
-    accepted, words = _KINDS[plain]
-    if not isinstance(value, accepted) or (isinstance(value, bool) and plain is not bool):
-        raise InputError(f"{name} must be {words}, not {value!r}")
-    return plain(value)
-
-
-def _check_range(name: str, value: float, least: int, most: int) -> None:
-    if not least <= value <= most:
-        raise InputError(f"{name} must be between {least} and {most:,}, not {value}")

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from filelock import BaseFileLock, FileLock
 from torch import Tensor
 
-from .. import __version__
 from ..disk.atomic import replacing_file
 from ..disk.tensors import read_notes, read_tensors, write_tensors
 from ..errors import InputError
+from ..version import __version__
 
 _FORMAT = 1
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import jinja2
 
-from .. import __version__
 from ..disk.atomic import read_json, replacing_file, write_json
 from ..errors import InputError
 from ..recommender.recommendations import csv_cell
+from ..version import __version__
 from .lab import Lab
 from .machine import describe
 from .plots import png

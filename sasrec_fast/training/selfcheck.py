@@ -50,7 +50,9 @@ def largest_error(backend: str, device: torch.device) -> float:
     network.load_state_dict(reference.state_dict())
     network.to(device)
     states = reference.double()(inputs)
-    positive, negative = ((states * reference.items(ids)).sum(2)[real] for ids in (targets, negatives))
+    positive, negative = (
+        (states * reference.item_vectors()[ids]).sum(2)[real] for ids in (targets, negatives)
+    )
     exact = _results(reference, states, (F.softplus(-positive) + F.softplus(negative)).mean())
     found = _results(
         network, network(inputs), network.loss(Batch.from_padded(inputs, targets, negatives, _CONFIG))

@@ -111,6 +111,7 @@ def test_gru4rec_samples_by_the_root_of_popularity():
         {},
         {"wiring": "pre", "heads": 2, "activation": "gelu", "position_order": "reversed", "scores": "cosine"},
         {"wiring": "post", "positions": "sinusoidal", "output_projection": False, "embedding_norm": True},
+        {"positions": "rotary"},
         # Too rare to drop anything, but it takes the route that dropout takes.
         {"heads": 2, "dropout": 1e-9},
         {"wiring": "pre", "dropout": 1e-9},

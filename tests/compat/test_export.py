@@ -18,7 +18,7 @@ ITEMS, MAX_LEN = 60, 6
 # Between them, every kind of padding, wiring, position and score.
 FORMS = {
     "masked": {**SOURCES["recbole"].form, "tied_output": False, "scores": "cosine"},
-    "constant": {"padding": "constant", "wiring": "pre"},
+    "constant": {"padding": "constant", "wiring": "pre", "positions": "rotary"},
     "zeroed": {**SOURCES["rectools"].form, "positions": "sinusoidal"},
 }
 

@@ -62,6 +62,12 @@ VARIANTS = {
     | {"positions": "sinusoidal", "padding": "constant", "final_norm": False, "activation": "gelu"},
 }
 
+# Those that only the definition has so far. A head of 3 has a feature with no partner to turn with.
+TORCH_ONLY = {
+    "rotary": {"positions": "rotary", "heads": 2},
+    "rotary-odd": {"positions": "rotary", "heads": 4, "padding": "constant", "position_order": "reversed"},
+}
+
 SAMPLED_LOSSES = ("bce", "gbce", "bpr", "sampled-softmax")
 SHARINGS = ("position", "sequence", "batch")
 SAMPLINGS = ("uniform", "popularity", "in-batch")
@@ -102,9 +108,8 @@ def dropout(rate, site, tokens):
 
 
 def config_of(variant="default", **sizes):
-    return SASRecConfig(
-        **{"items": 60, "dim": 12, "max_len": 20, "dropout": 0.3, **VARIANTS[variant], **sizes}
-    )
+    form = (VARIANTS | TORCH_ONLY)[variant]
+    return SASRecConfig(**{"items": 60, "dim": 12, "max_len": 20, "dropout": 0.3, **form, **sizes})
 
 
 @torch.no_grad()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 
+from sasrec_fast.kernels.cpu import loader
 from sasrec_fast.ops.backend import Backend
 from sasrec_fast.ops.choice import load
 
@@ -35,7 +36,7 @@ class Subject(NamedTuple):
         return load(self.name)
 
     def selected(self):
-        return self.backend.using(self.instruction_set) if self.instruction_set else contextlib.nullcontext()
+        return loader.using(self.instruction_set) if self.instruction_set else contextlib.nullcontext()
 
     def place(self, inputs):
         return convert(inputs, torch.float32, self.device)
@@ -49,7 +50,7 @@ def kernel_subjects():
         return [Subject("triton")]
     cpu = load("cpu")
     # With no kernels built there is still one subject, whose tests fail with the reason.
-    names = [None] if cpu.refusal(torch.device("cpu"), torch.float32) else cpu.instruction_sets()
+    names = [None] if cpu.refusal(torch.device("cpu"), torch.float32) else loader.instruction_sets()
     subjects = [Subject("cpu", "cpu", name) for name in names]
     return subjects + ([Subject("triton", "cuda")] if torch.cuda.is_available() else [])
 

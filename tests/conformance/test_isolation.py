@@ -59,9 +59,9 @@ def network_inputs(**sizes):
 @pytest.mark.parametrize("poison", POISONS[:2])
 def test_states_and_their_items_gradients(agree, poison):
     def compute(backend, weights, config, packed):
-        spoil(weights.items, SPOILT_TOKENS + 1, poison)
+        spoil(weights.items.inputs, SPOILT_TOKENS + 1, poison)
         states = backend.hidden(weights, config, packed, KEY.to(packed.items.device))
-        (gradient,) = torch.autograd.grad(states.sin().sum(), weights.items)
+        (gradient,) = torch.autograd.grad(states.sin().sum(), weights.items.inputs)
         assert states[SPOILT_TOKENS].isnan().all()
         return states[CLEAN_TOKENS], gradient[1:][CLEAN_TOKENS]
 
@@ -74,7 +74,7 @@ def test_states_and_their_items_gradients(agree, poison):
 def test_last_states(agree, blocks, poison):
     @torch.no_grad()
     def compute(backend, weights, config, packed):
-        spoil(weights.items, SPOILT_TOKENS + 1, poison)
+        spoil(weights.items.inputs, SPOILT_TOKENS + 1, poison)
         states = backend.last_hidden(weights, config, packed)
         assert states[SPOILT].isnan().all()
         return states[CLEAN]

@@ -5,7 +5,8 @@ import itertools
 import pytest
 import torch
 
-from sasrec_fast.ops.definition.layers import FfnForm, FfnWeights, Sequences
+from sasrec_fast.ops.definition.layers import FfnForm, Sequences
+from sasrec_fast.ops.weights import FfnWeights
 from sasrec_fast.spec.packed import pack
 
 from .cases import (

@@ -119,7 +119,7 @@ def test_searcher(agree, variant):
 
     @torch.no_grad()
     def compute(backend, weights, allowed):
-        table = weights.output_table
+        table = weights.items.scored
         table = torch.nn.functional.normalize(table) if config.scores == "cosine" else table
         search = backend.searcher(weights, config, table)
         # Laid out by item: two items a rounding apart may change places.

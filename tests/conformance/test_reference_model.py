@@ -14,7 +14,7 @@ from sasrec_fast.ops.definition.counters import step_keys
 from sasrec_fast.ops.step import StepSettings
 from sasrec_fast.spec.config import AdamSettings
 
-from .cases import VARIANTS, as_lists, config_of, histories_of, objective_of, plan_of, randomised
+from .cases import TORCH_ONLY, VARIANTS, as_lists, config_of, histories_of, objective_of, plan_of, randomised
 
 # `key_bias` is a logarithm kept in float32, and that rounding is the only one left where pads are attended.
 TIGHT = {"masked": {"rtol": 1e-9, "atol": 1e-11}, "attended": {"rtol": 1e-6, "atol": 1e-6}}
@@ -44,7 +44,7 @@ def paper_loss(reference, inputs, targets, negatives):
     ) + F.binary_cross_entropy_with_logits(negative, torch.zeros_like(negative))
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", VARIANTS | TORCH_ONLY)
 @pytest.mark.parametrize("width", [20, 13])
 def test_states_and_gradients(variant, width):
     config = config_of(variant)
@@ -62,7 +62,7 @@ def test_states_and_gradients(variant, width):
     assert_close(*gradients, **tolerance(config))
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", VARIANTS | TORCH_ONLY)
 def test_loss_of_a_padded_batch(variant):
     config = config_of(variant)
     model, reference = (twin.eval() for twin in twins(config))
@@ -73,7 +73,8 @@ def test_loss_of_a_padded_batch(variant):
 
 
 @pytest.mark.parametrize(
-    ("variant", "decay", "clip"), [*((variant, 0.0, 0.0) for variant in VARIANTS), ("untied", 0.5, 0.05)]
+    ("variant", "decay", "clip"),
+    [*((variant, 0.0, 0.0) for variant in VARIANTS | TORCH_ONLY), ("untied", 0.5, 0.05)],
 )
 def test_ten_steps(variant, decay, clip):
     config = config_of(variant, dropout=0.0)

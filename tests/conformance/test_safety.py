@@ -62,7 +62,13 @@ def test_bad_batches(native, op, field, how):
         "hidden": (weights, CONFIG, packed, KEY),
         "last_hidden": (weights, CONFIG, packed),
         "loss": (weights, CONFIG, batch, objective, KEY),
-        "scoring_loss": (torch.randn(len(packed.items), CONFIG.dim), weights.items, batch, objective, False),
+        "scoring_loss": (
+            torch.randn(len(packed.items), CONFIG.dim),
+            weights.items.inputs,
+            batch,
+            objective,
+            False,
+        ),
     }[op]
     getattr(native, op)(*arguments)
     spoil(*fields[field], how)
@@ -75,8 +81,6 @@ def test_bad_offsets(native, offsets):
     q, sequences = torch.randn(10, 1, 8), Sequences(torch.tensor(offsets, dtype=torch.int32), 10, None)
     with pytest.raises(REFUSED):
         native.causal_attention(q, q, q, sequences, dropout(0.0, 0, 10))
-    with pytest.raises(REFUSED):
-        native.last_query_attention(q[: len(offsets) - 1], q, q, sequences)
 
 
 def test_a_longest_that_is_too_small_is_refused_or_ignored(native):
@@ -113,7 +117,7 @@ def test_bad_ranking(native, op, field, how):
 @pytest.mark.parametrize("item", [-1, CONFIG.items + 1, 2**31 - 1])
 def test_bad_search(native, item):
     weights = weights_of(CONFIG)
-    search = native.searcher(weights, CONFIG, weights.items)
+    search = native.searcher(weights, CONFIG, weights.items.inputs)
     with pytest.raises(REFUSED):
         search([1, item], 3, [])
     with pytest.raises(REFUSED):
@@ -133,10 +137,10 @@ def test_bad_plans(native, field, how):
         "seen ends": (plan.seen.ends, len(plan.seen.values) + 1),
     }
     spoil(*fields[field], how)
-    before = weights.items.detach().clone()
+    before = weights.items.inputs.detach().clone()
     with pytest.raises(REFUSED):
         stepper.run(plan)
-    assert torch.equal(weights.items, before)
+    assert torch.equal(weights.items.inputs, before)
 
 
 @BAD_INDICES
@@ -153,7 +157,7 @@ def test_bad_rows_to_update(native, lazy, how):
 def test_tensors_of_the_wrong_size(native):
     weights, users = weights_of(CONFIG), torch.randn(3, 8)
     packed = pack(histories_of([5], CONFIG.items), CONFIG)
-    narrow = weights._replace(positions=weights.positions[:, :-1].contiguous())
+    narrow = weights._replace(columns={"positions": weights.columns["positions"][:, :-1].contiguous()})
     for call in (
         lambda: native.hidden(narrow, CONFIG, packed, None),
         lambda: native.last_hidden(narrow, CONFIG, packed),
@@ -169,7 +173,7 @@ def test_tensors_of_the_wrong_size(native):
 
 def test_searches_from_several_threads(native):
     weights = weights_of(CONFIG)
-    search = native.searcher(weights, CONFIG, weights.items)
+    search = native.searcher(weights, CONFIG, weights.items.inputs)
     histories = [list(range(1, 2 + index % 25)) for index in range(200)]
     expected = [search(history, 5, history) for history in histories]
     with ThreadPoolExecutor(4) as pool:
@@ -184,7 +188,7 @@ def test_a_forked_child_does_not_hang(native):
 
     @torch.no_grad()
     def work():
-        return native.top_k(native.last_hidden(weights, config, packed), weights.items, 5)[1].tolist()
+        return native.top_k(native.last_hidden(weights, config, packed), weights.items.inputs, 5)[1].tolist()
 
     def child():
         raise SystemExit(work() != expected)

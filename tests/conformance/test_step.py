@@ -147,7 +147,7 @@ def test_adam(agree, options, variant, dim):
     weights = weights_of(config)
     dense, rows = (
         sum(part.numel() for part in weights.dense(config)),
-        len(weights.tables()) * (config.items + 1),
+        len(weights.items.trained()) * (config.items + 1),
     )
     steps = []
     for step in range(STEPS):
@@ -183,7 +183,9 @@ def test_a_lazy_row_is_where_dense_adam_has_it_whenever_it_is_touched(any_subjec
         for step, own in enumerate(zip(touches, values, strict=True)):
             gradients = Gradients(1.0, *(part.to(any_subject.device) for part in (dense, *own)))
             assert adam.apply(gradients, 1e-3, first + step)
-        tables.append((torch.cat(adam.tables).cpu() - torch.cat(start.tables()), *adam.table_moments.cpu()))
+        tables.append(
+            (torch.cat(adam.tables).cpu() - torch.cat(start.items.trained()), *adam.table_moments.cpu())
+        )
     # Only the order of decay and moves differs: a share of rate * decay for each missed step.
     for eager, caught_up in zip(*tables, strict=True):
         assert (caught_up - eager).norm() < 4 * 1e-3 * 0.5 * eager.norm()
@@ -234,7 +236,7 @@ def test_a_step_that_is_not_finite_changes_nothing(any_subject, poison, lazy):
     weights, (plan, events) = weights_of(config), plan_of([3, 5, 4, 2, 6, 1], config, batch_size=2)
     events.clamp_(min=2)
     events[plan.windows.starts[2]] = 1  # read by the second step alone
-    weights.items.data[1] = poison
+    weights.items.inputs.data[1] = poison
 
     def outcome(plan):
         return trained(any_subject.backend, any_subject.place(weights), config, settings, plan, events)
@@ -286,7 +288,11 @@ def test_shares_of_a_team_add_up_to_the_whole(agree, subject, lengths, size, los
         for team in (LoneRank(rank, ranks) for rank in range(ranks)):
             settings = settings_of(objective_of(loss, 4, sharing, sampling), team=team)
             trained(
-                backend, convert(weights, weights.items.dtype, weights.items.device), config, settings, *data
+                backend,
+                convert(weights, weights.items.inputs.dtype, weights.items.inputs.device),
+                config,
+                settings,
+                *data,
             )
             share = team.gradients
             assert share.rows.dtype == torch.int32 and bool((share.rows.diff() > 0).all())

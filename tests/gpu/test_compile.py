@@ -12,11 +12,12 @@ import triton
 import triton.language as tl
 
 from sasrec_fast.kernels import gpu
-from sasrec_fast.kernels.gpu.stand_in_driver import has_product, standing_in, usage
 from sasrec_fast.ops.step import StepSettings
 from sasrec_fast.ops.triton.backend import TritonBackend
 from sasrec_fast.ops.triton.probes import StepVariant, Variant
 from sasrec_fast.spec.config import PRECISIONS, AdamSettings, Objective, SASRecConfig
+
+from .stand_in_driver import has_product, standing_in, usage
 
 pytestmark = pytest.mark.usefixtures("compiler")
 

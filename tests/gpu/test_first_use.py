@@ -13,8 +13,7 @@ from sasrec_fast import Objective, SASRecConfig
 from sasrec_fast.errors import BackendError
 from sasrec_fast.kernels.gpu import layer_norm
 from sasrec_fast.kernels.gpu.launch import Run
-from sasrec_fast.ops.backend import Backend
-from sasrec_fast.ops.choice import FallbackWarning
+from sasrec_fast.ops.backend import Backend, FallbackWarning
 from sasrec_fast.ops.step import Stepper, StepSettings
 from sasrec_fast.ops.triton import backend as triton
 from sasrec_fast.ops.triton import probes as triton_probes

@@ -5,8 +5,6 @@ import torch
 import triton
 import triton.language as tl
 
-import sasrec_fast.kernels.gpu  # noqa: F401  (installs the checker)
-
 pytestmark = pytest.mark.usefixtures("interpreter")
 
 

@@ -7,12 +7,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sasrec_fast import Objective, SASRec, SASRecConfig
-from sasrec_fast.kernels.gpu.stand_in_driver import standing_in
 from sasrec_fast.ops.step import Plan, StepSettings
 from sasrec_fast.ops.triton.backend import TritonBackend
 from sasrec_fast.ops.triton.step import bucket
 from sasrec_fast.spec.config import AdamSettings
 from sasrec_fast.spec.packed import Ragged
+
+from .stand_in_driver import standing_in
 
 pytestmark = pytest.mark.usefixtures("compiler")
 

@@ -70,10 +70,10 @@ def kept_network(weights: Weights, config: SASRecConfig) -> Any:
 
 
 def in_order(weights: Weights) -> list[Tensor | None]:
-    tensors = [weights.items, weights.positions]
+    tensors = [weights.items.inputs, weights.columns.get("positions")]
     for layer in (weights.embedding_norm, *chain.from_iterable(weights.blocks), weights.final_norm):
         tensors += layer or (None, None)
-    return tensors + weights.tables()[1:]
+    return tensors + weights.items.trained()[1:]
 
 
 def dropout_rates(config: SASRecConfig, training: bool) -> list[float]:
@@ -126,6 +126,15 @@ class Packer:
         offsets = offsets[: len(histories[1]) + 1]
         packed = (items[:tokens], positions[:tokens], row_ids[:tokens], offsets, key_bias[:tokens])
         return packed, targets[:tokens], longest
+
+
+def negatives(packed: tuple[Any, ...], objective: Objective, items: int, *source: Any) -> Any:
+    """`source` is the key, the seen items, the pool and the first row."""
+    row_ids, offsets = packed[2:4]
+    drawn = np.empty((objective.negative_rows(len(row_ids), len(offsets) - 1), objective.negatives), np.int32)
+    form = (objective.sharing, objective.negatives, items)
+    native().negatives(row_ids, offsets, *form, *source, drawn, threads())
+    return drawn
 
 
 def key_value(key: Tensor | None) -> int:

@@ -1,7 +1,6 @@
 """The `cpu` back end: C++ SIMD kernels. They compute in float32, whatever type comes in."""
 
 import warnings
-from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,7 @@ from ...kernels.cpu.loader import native
 from ...spec.config import AdamSettings, Objective, SASRecConfig
 from ...spec.packed import Batch, Packed, Ragged
 from ..backend import Backend, Searcher
-from ..checks import check_offsets
 from ..definition.adam import Adam
-from ..definition.layers import Sequences
 from ..definition.losses import WithGradients, refuse_second_derivative
 from ..native import NativeBackend, Tensors
 from ..step import Stepper, StepSettings
@@ -52,18 +49,8 @@ class CpuBackend(NativeBackend):
             return str(error)
         return None
 
-    def instruction_sets(self) -> list[str]:
-        return loader.instruction_sets()
-
     def instruction_set(self) -> str:
         return loader.instruction_set()
-
-    def using(self, instruction_set: str) -> AbstractContextManager[None]:
-        return loader.using(instruction_set)
-
-    def peak_gflops(self) -> float:
-        """Measured now, in fp32, on torch's number of threads: the best of several short runs."""
-        return max(native().peak_gflops(threads()) for _ in range(8))
 
     def run(self, op: str, tensors: Tensors, **options: Any) -> tuple[Tensor, ...]:
         if not any(tensor is not None and tensor.dtype in _NARROW for tensor in tensors):
@@ -76,15 +63,10 @@ class CpuBackend(NativeBackend):
         # Shared rows are one plain matrix product, with nothing to fuse.
         return (Backend if ids.ndim == 1 else NativeBackend).sampled_scores(self, hidden, table, ids)
 
-    def last_query_attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -> Tensor:
-        # Only for callers that want gradients: the kernel for it is fused into `last_hidden`.
-        check_offsets(sequences.offsets, k.shape[0], sequences.longest)
-        return super().last_query_attention(q, k, v, sequences)
-
     def hidden(self, weights: Weights, config: SASRecConfig, packed: Packed, key: Tensor | None) -> Tensor:
         if torch.compiler.is_compiling():
             return self.op_by_op(weights, config, packed, key)
-        return _States.apply(weights, config, packed, key, weights.items, *weights.dense(config))
+        return _States.apply(weights, config, packed, key, weights.items.inputs, *weights.dense(config))
 
     def last_hidden(self, weights: Weights, config: SASRecConfig, packed: Packed) -> Tensor:
         if torch.is_grad_enabled() or torch.compiler.is_compiling():
@@ -92,7 +74,7 @@ class CpuBackend(NativeBackend):
         states = empty(packed.offsets.shape[0] - 1, config.dim)
         network = arguments.kept_network(weights, config)
         network.last_states(arguments.packed_arrays(packed), states.numpy(), threads())
-        return states.to(weights.items.dtype)
+        return states.to(weights.items.inputs.dtype)
 
     def scoring_loss(
         self, hidden: Tensor, table: Tensor, batch: Batch, objective: Objective, cosine: bool
@@ -108,19 +90,17 @@ class CpuBackend(NativeBackend):
     def loss(
         self, weights: Weights, config: SASRecConfig, batch: Batch, objective: Objective, key: Tensor | None
     ) -> Tensor:
-        network, tables, dense = arguments.network(weights, config), weights.tables(), weights.dense(config)
-        size = weights.items.shape[0]
-        form, scored, touches = _scoring(
-            batch, objective, size, size * len(tables), config.scores == "cosine"
-        )
+        network, items, dense = arguments.network(weights, config), weights.items, weights.dense(config)
+        cosine = config.scores == "cosine"
+        form, scored, touches = _scoring(batch, objective, len(items.scored), items.size, cosine)
         buffers = GradientBuffers(network.dense_size, touches, config.dim)
         rates = arguments.dropout_rates(config, training=key is not None)
         loss, rows = network.gradients(
             *(arguments.packed_arrays(batch.packed), form, scored, rates, arguments.key_value(key)),
             *(False, buffers.arrays, threads()),
         )
-        gradients = [*buffers.whole_table(rows, size * len(tables)).split(size), *buffers.split(dense)]
-        return _tied(loss, gradients, tables + dense)
+        of_items = items.by_tensor(buffers.whole_table(rows, items.size))
+        return _tied(loss, of_items.trained() + buffers.split(dense), items.trained() + dense)
 
     def top_k(
         self,
@@ -159,11 +139,8 @@ class CpuBackend(NativeBackend):
         pool: Tensor | None = None,
         first_row: int = 0,
     ) -> Tensor:
-        rows = objective.negative_rows(packed.items.shape[0], packed.offsets.shape[0] - 1)
-        drawn = np.empty((rows, objective.negatives), np.int32)
-        form = (objective.sharing, objective.negatives, config.items)
         source = (int(key), ragged(seen), ids(pool), first_row)
-        native().negatives(ids(packed.row_ids), ids(packed.offsets), *form, *source, drawn, threads())
+        drawn = arguments.negatives(arguments.packed_arrays(packed), objective, config.items, *source)
         return torch.from_numpy(drawn)
 
     def adam(self, weights: Weights, config: SASRecConfig, settings: AdamSettings) -> Adam:
@@ -172,12 +149,10 @@ class CpuBackend(NativeBackend):
     def stepper(
         self, weights: Weights, config: SASRecConfig, settings: StepSettings, events: Tensor
     ) -> Stepper:
-        self.check_precision(settings.precision)
-        if settings.precision == "bf16" and native().bf16_is_slower():
+        kind = CpuStepper if _in_place(weights, config) else Stepper
+        if settings.precision == "bf16" and native().has_bf16() and native().bf16_is_slower():
             warnings.warn("on this processor, precision fp32 trains faster than bf16", stacklevel=2)
-        return (CpuStepper if _in_place(weights, config) else Stepper)(
-            self, weights, config, settings, events
-        )
+        return kind(self, weights, config, settings, events)
 
     def searcher(self, weights: Weights, config: SASRecConfig, table: Tensor) -> Searcher:
         return CpuSearcher(self, weights, config, table)
@@ -196,7 +171,7 @@ class _States(torch.autograd.Function):
         states = empty(packed.items.shape[0], config.dim)
         network = arguments.kept_network(weights, config)
         network.states(arguments.packed_arrays(packed), *ctx.dropout, states.numpy(), threads())
-        return states.to(weights.items.dtype)
+        return states.to(weights.items.inputs.dtype)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
@@ -213,7 +188,7 @@ class _States(torch.autograd.Function):
 
 def _in_place(weights: Weights, config: SASRecConfig) -> bool:
     """Whether the kernels can update these parameters where they lie."""
-    tensors = weights.tables() + weights.dense(config)
+    tensors = weights.items.trained() + weights.dense(config)
     return all(tensor.dtype == torch.float32 and tensor.is_contiguous() for tensor in tensors)
 
 
@@ -226,11 +201,8 @@ def _scoring(
 ) -> tuple[Any, Any, int]:
     count, drawn = (1, 0) if batch.negatives is None else (batch.negatives.shape[1], batch.negatives.numel())
     touches = arguments.table_touches(objective, batch.targets.shape[0], drawn, all_rows)
-    return (
-        arguments.loss_form(objective, count, rows - 1, cosine),
-        arguments.target_arrays(batch, objective),
-        touches,
-    )
+    form = arguments.loss_form(objective, count, rows - 1, cosine)
+    return form, arguments.target_arrays(batch, objective), touches
 
 
 def _tied(loss: float, gradients: list[Tensor], inputs: list[Tensor]) -> Tensor:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Any, cast
 
-import numpy as np
 from torch import Tensor
 
 from ...kernels.cpu.arrays import NO_IDS, NO_ROWS, GradientBuffers, floats, ids, ragged
@@ -78,7 +77,7 @@ class CpuStepper(Stepper):
         if objective.loss != "softmax":
             negatives = self._negatives(packed, seen, share, step_key)
             seen = seen if objective.sharing == "batch" else NO_ROWS
-        buffers = self._room(len(targets), len(negatives))
+        buffers = self._room(len(targets), negatives.size)
         scored = (targets, negatives, seen, self._log_q, share.target_count)
         bf16 = self.settings.precision == "bf16"
         loss, rows = self._network.gradients(
@@ -88,7 +87,7 @@ class CpuStepper(Stepper):
 
     def _prepare(self, plan: Plan) -> None:
         config, objective = self.config, self.objective
-        self._plan, self._table_rows = plan, self.adam.table_moments.shape[1]
+        self._plan, self._table_rows = plan, self.weights.items.size
         self._network = arguments.network(self.weights, config)
         self._form = arguments.loss_form(
             objective, objective.negatives, config.items, config.scores == "cosine"
@@ -105,23 +104,17 @@ class CpuStepper(Stepper):
             self._pool_packer = arguments.Packer(config, tokens, sequences, with_targets=True)
 
     def _negatives(self, packed: tuple[Any, ...], seen: tuple[Any, ...], share: Share, key: int) -> Any:
-        objective, pool = self.objective, self._pool
-        row_ids, offsets = packed[2:4]
-        if objective.sampling == "in-batch":
+        pool = self._pool
+        if self.objective.sampling == "in-batch":
             events, starts, ends = self._windows
             pool = self._pool_packer((events, starts[share.batch], ends[share.batch]))[1]
             pool = pool[pool != 0]
-        rows = objective.negative_rows(len(row_ids), len(offsets) - 1)
-        drawn = np.empty(rows * objective.negatives, np.int32)
-        form = (objective.sharing, objective.negatives, self.config.items)
-        native().negatives(row_ids, offsets, *form, key, seen, pool, share.first_row, drawn, threads())
-        return drawn
+        source = (key, seen, pool, share.first_row)
+        return arguments.negatives(packed, self.objective, self.config.items, *source)
 
     def _room(self, tokens: int, negatives: int) -> GradientBuffers:
-        all_rows = self._table_rows
-        needed = arguments.table_touches(self.objective, tokens, negatives, all_rows)
+        needed = arguments.table_touches(self.objective, tokens, negatives, self._table_rows)
         if self._buffers is None or len(self._buffers.arrays[1]) < needed:
-            self._buffers = GradientBuffers(
-                self._network.dense_size, min(all_rows, 2 * needed), self.config.dim
-            )
+            rows = min(self._table_rows, 2 * needed)
+            self._buffers = GradientBuffers(self._network.dense_size, rows, self.config.dim)
         return self._buffers

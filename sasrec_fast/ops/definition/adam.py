@@ -16,7 +16,7 @@ class Gradients(NamedTuple):
 
     loss: float
     dense: Tensor  # flat, in the order of `Weights.dense`
-    rows: Tensor  # int32 [R], ascending; an untied output table's rows follow the input table's
+    rows: Tensor  # int32 [R], ascending, in `ItemTable`'s numbering
     values: Tensor  # [R, D]
 
 
@@ -29,13 +29,13 @@ class Adam:
     def __init__(self, weights: Weights, config: SASRecConfig, settings: AdamSettings) -> None:
         self.settings = settings
         self.dense = [tensor.detach() for tensor in weights.dense(config)]
-        self.tables = [tensor.detach() for tensor in weights.tables()]
-        rows, dim = weights.items.shape
+        self.tables = [tensor.detach() for tensor in weights.items.trained()]
+        like, rows = self.tables[0], weights.items.size
         # Index 0 is the gradient's running mean, index 1 its square's.
-        self.dense_moments = weights.items.new_zeros(2, sum(tensor.numel() for tensor in self.dense))
-        self.table_moments = weights.items.new_zeros(2, len(self.tables) * rows, dim)
+        self.dense_moments = like.new_zeros(2, sum(tensor.numel() for tensor in self.dense))
+        self.table_moments = like.new_zeros(2, rows, like.shape[1])
         # How many steps each row of a lazy table is up to date with.
-        self.row_steps = weights.items.new_zeros(len(self.tables) * rows * settings.lazy, dtype=torch.int32)
+        self.row_steps = like.new_zeros(rows * settings.lazy, dtype=torch.int32)
 
     def state_dict(self) -> dict[str, Tensor]:
         """The same on every back end, so a run can resume on another."""

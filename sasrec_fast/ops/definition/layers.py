@@ -1,5 +1,6 @@
 """The definition of each layer op, in plain PyTorch. Activations are [T, D]; q, k and v are [T, H, D/H]."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from ...spec.config import SASRecConfig
 from ...spec.packed import Packed, locate
-from ..weights import Affine, Weights
+from ..weights import Affine, BlockWeights, FfnWeights, Weights
 from .counters import HEAD_STRIDE, Dropout
 
 
@@ -20,12 +21,6 @@ class Sequences(NamedTuple):
     key_bias: Tensor | None
 
 
-class FfnWeights(NamedTuple):
-    norm: Affine
-    up: Affine
-    down: Affine
-
-
 class FfnForm(NamedTuple):
     wiring: str
     activation: str
@@ -34,10 +29,36 @@ class FfnForm(NamedTuple):
 
 
 class Layers:
+    def block(
+        self,
+        x: Tensor,
+        weights: BlockWeights,
+        config: SASRecConfig,
+        packed: Packed,
+        dropouts: Sequence[Dropout],
+        last: Tensor | None,
+    ) -> Tensor:
+        """One block, made of the ops below. With `last`, each sequence's last token, it gives only those."""
+        probs, out, inner, outer = dropouts
+        sequences = Sequences(packed.offsets, packed.longest, packed.key_bias)
+        *qkv, residual = self.qkv(x, weights.attention_norm, weights.qkv, config.wiring, config.eps)
+        q, k, v = (part.unflatten(1, (config.heads, -1)) for part in qkv)
+        if config.positions == "rotary":
+            q, k = _rotated(q, packed.positions), _rotated(k, packed.positions)
+        if last is None:
+            x = self.causal_attention(q, k, v, sequences, probs)
+        else:
+            x, residual = self.last_query_attention(q[last], k, v, sequences), residual[last]
+        norm = weights.attention_norm if config.wiring == "post" else None
+        kept = residual if config.residuals else None
+        x = self.attention_out(x.flatten(1), kept, weights.out, norm, config.eps, out)
+        form = FfnForm(config.wiring, config.activation, config.residuals, config.eps)
+        return self.ffn(x, weights.ffn, form, inner, outer)
+
     def embed(self, weights: Weights, config: SASRecConfig, packed: Packed, dropout: Dropout) -> Tensor:
-        x = F.embedding(packed.items, weights.items) * config.embedding_scale
-        if weights.positions is not None:
-            x = x + F.embedding(packed.positions, weights.positions)
+        x = weights.items.rows(packed.items) * config.embedding_scale
+        for name, table in weights.columns.items():
+            x = x + F.embedding(packed.column(name), table)
         x = torch.where((packed.items != 0)[:, None], x, x.detach())  # pads teach the tables nothing
         return dropout.apply(_norm(x, weights.embedding_norm, config.eps))
 
@@ -111,6 +132,16 @@ def attention_weights(q: Tensor, k: Tensor, sequences: Sequences) -> Tensor:
         logits = logits + _padded(sequences.key_bias.to(logits.dtype), rows, index, sequences)[:, None, None]
     later = torch.ones(logits.shape[2:], dtype=torch.bool, device=q.device).triu(1)
     return logits.masked_fill(later, -torch.inf).softmax(3)
+
+
+def _rotated(x: Tensor, positions: Tensor) -> Tensor:
+    """Turns features 2i and 2i + 1 of each head by position / 10,000^(2i / size). An odd one out stays."""
+    size, wide = x.shape[2], torch.promote_types(x.dtype, torch.float32)
+    paired = size - size % 2
+    angles = positions[:, None, None] / 10_000 ** (torch.arange(0, paired, 2, dtype=wide).to(x.device) / size)
+    even, odd, cos, sin = x[..., 0:paired:2], x[..., 1:paired:2], angles.cos(), angles.sin()
+    turned = torch.stack([even * cos - odd * sin, even * sin + odd * cos], 3).flatten(2)
+    return torch.cat([turned.to(x.dtype), x[..., paired:]], 2)
 
 
 def _norm(x: Tensor, norm: Affine | None, eps: float) -> Tensor:

@@ -1,15 +1,16 @@
 """Adam on the GPU, and the padded copy of the dense parameters that it and the fused step work on."""
 
 import math
-from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ...kernels.gpu.adam import RECORD, Progress, State, Update
 from ...spec.config import AdamSettings, SASRecConfig
 from ..definition.adam import Adam, Gradients, momentum_fade
+from ..items import ItemTable
 from ..weights import Weights
 
 
@@ -56,17 +57,17 @@ class TritonAdam(Adam):
         )
         self.progress = Progress.of(1, like.device)
 
-        def arranged(flat: Tensor, tables: Any) -> Weights:
+        def arranged(flat: Tensor, items: ItemTable) -> Weights:
             views = tree_map_only(
                 Tensor, lambda t: shapes[id(t)].view(flat) if id(t) in shapes else None, weights
             )
-            return views._replace(items=tables[0], output=None if weights.output is None else tables[1])
+            return views._replace(items=items)
 
-        self.padded = arranged(self.state.dense, self.tables)
-        self.sums = arranged(self.state.d_dense, self.state.d_tables.split(len(like)))
-        if weights.positions is not None and self.padded.positions is None:  # fixed ones
-            extra = (0, padded_width(config.dim) - config.dim)
-            self.padded = self.padded._replace(positions=torch.nn.functional.pad(weights.positions, extra))
+        self.padded = arranged(self.state.dense, tree_map_only(Tensor, Tensor.detach, weights.items))
+        self.sums = arranged(self.state.d_dense, weights.items.by_tensor(self.state.d_tables))
+        for name, table in weights.columns.items():
+            if not config.learns(name):
+                self.padded.columns[name] = F.pad(table, (0, padded_width(config.dim) - config.dim))
 
     def read_weights(self) -> None:
         if self.dense:
@@ -116,10 +117,11 @@ class _Shape:
 
     def __init__(self, tensor: Tensor, weights: Weights) -> None:
         stacked = any(tensor is part for block in weights.blocks for part in block.qkv)
-        layers = len(tensor) if tensor is weights.positions else 3 if stacked else 1
+        by_row = any(tensor is table for table in weights.columns.values())
+        layers = len(tensor) if by_row else 3 if stacked else 1
         self.plain = (layers, len(tensor) // layers, *tensor.shape[1:])
         self.padded = (layers, *map(padded_width, self.plain[1:]))
-        if tensor is weights.positions:
+        if by_row:
             self.padded = (layers, 1, self.padded[2])
         self.start = 0
 

@@ -1,40 +1,38 @@
 """The `triton` back end. Each op runs on its kernels once they have passed a check on this device."""
 
 import functools
-import warnings
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...errors import BackendError
 from ...spec.config import PRECISIONS, AdamSettings, Objective, SASRecConfig
 from ...spec.packed import Batch, Packed, Ragged
-from ..backend import Backend
-from ..choice import FallbackWarning
+from ..backend import Backend, fall_back
+from ..choice import constant_when_compiled
 from ..definition.adam import Adam
-from ..definition.counters import Dropout
-from ..definition.layers import FfnForm, FfnWeights, Sequences
-from ..native import NativeBackend, kernels
+from ..native import IMPLEMENTED, kernels
 from ..step import Stepper, StepSettings
-from ..weights import Affine, Weights
+from ..weights import Affine, FfnWeights, Weights
 
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Beyond this many, a sort beats further passes over the catalogue.
 _MOST_FOUND = 256
+# For the others, torch.compile is given the definition.
+_CUSTOM_OPS = ("embed", "qkv", "causal_attention", "attention_out", "ffn", "layer_norm", "sampled_scores")
 _TORCH = Backend()
 
 
-class TritonBackend(NativeBackend):
+class TritonBackend(Backend):
     """If a check fails, a `lenient` one warns and uses the torch back end for that op; others raise.
 
     `checks` turns first-use checks on or off. By default they are on everywhere but in the interpreter.
     """
 
     name = "triton"
-    package = "gpu"
     precisions = PRECISIONS
+    implements = IMPLEMENTED
 
     def __init__(self, lenient: bool = False, checks: bool | None = None) -> None:
         self.lenient, self.checks = lenient, checks
@@ -63,75 +61,53 @@ class TritonBackend(NativeBackend):
             )
         return None
 
-    def embed(self, weights: Weights, config: SASRecConfig, packed: Packed, dropout: Dropout) -> Tensor:
-        if not self._trusts("embed", weights.items, weights.items):
-            return _TORCH.embed(weights, config, packed, dropout)
-        return super().embed(weights, config, packed, dropout)
+    # Each op finds the variant that its tensors need, and hands the call on to the kernels or to PyTorch.
+
+    def embed(self, weights: Weights, *rest: Any, **options: Any) -> Tensor:
+        table = weights.items.inputs
+        return self._runner("embed", table, table).embed(weights, *rest, **options)
 
     def qkv(self, x: Tensor, norm: Affine, qkv: Affine, wiring: str, eps: float) -> tuple[Tensor, ...]:
         low = _lowered(x)
-        if not self._trusts("qkv", low, qkv.weight):
-            return _TORCH.qkv(x, norm, qkv, wiring, eps)
-        return super().qkv(low, norm, qkv, wiring, eps)
+        return self._runner("qkv", low, qkv.weight).qkv(low, norm, qkv, wiring, eps)
 
-    def causal_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, dropout: Dropout
-    ) -> Tensor:
+    def causal_attention(self, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Tensor:
         q, k, v = _lowered(q), _lowered(k), _lowered(v)
-        if not self._trusts("causal_attention", q, q, q.shape[1]):
-            return _TORCH.causal_attention(q, k, v, sequences, dropout)
-        return super().causal_attention(q, k, v, sequences, dropout)
+        return self._runner("causal_attention", q, q, q.shape[1]).causal_attention(q, k, v, *rest, **options)
 
-    def last_query_attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -> Tensor:
+    def last_query_attention(self, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Tensor:
         wants_gradient = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-        if wants_gradient or not self._trusts_eagerly("last_query_attention", q, q, q.shape[1]):
-            return _TORCH.last_query_attention(q, k, v, sequences)
-        return kernels("gpu").last_query_attention(q, k, v, sequences.offsets, sequences.key_bias)
+        runner = _TORCH if wants_gradient else self._runner("last_query_attention", q, q, q.shape[1])
+        return runner.last_query_attention(q, k, v, *rest, **options)
 
     def attention_out(
-        self,
-        x: Tensor,
-        residual: Tensor | None,
-        projection: Affine | None,
-        norm: Affine | None,
-        eps: float,
-        dropout: Dropout,
+        self, x: Tensor, residual: Any, projection: Any, norm: Any, *rest: Any, **options: Any
     ) -> Tensor:
         low, layer = _lowered(x), norm if projection is None else projection
-        if not self._trusts("attention_out", low, None if layer is None else layer.weight):
-            return _TORCH.attention_out(x, residual, projection, norm, eps, dropout)
         residual = None if residual is None else residual.to(low.dtype)
-        return super().attention_out(low, residual, projection, norm, eps, dropout)
+        runner = self._runner("attention_out", low, None if layer is None else layer.weight)
+        return runner.attention_out(low, residual, projection, norm, *rest, **options)
 
-    def ffn(self, x: Tensor, weights: FfnWeights, form: FfnForm, inner: Dropout, outer: Dropout) -> Tensor:
-        low = _lowered(x)
-        if not self._trusts("ffn", low, weights.up.weight, weights.up.weight.shape[0]):
-            return _TORCH.ffn(x, weights, form, inner, outer)
-        return super().ffn(low, weights, form, inner, outer).to(x.dtype)
+    def ffn(self, x: Tensor, weights: FfnWeights, *rest: Any, **options: Any) -> Tensor:
+        low, up = _lowered(x), weights.up.weight
+        return self._runner("ffn", low, up, up.shape[0]).ffn(low, weights, *rest, **options).to(x.dtype)
 
     def layer_norm(self, x: Tensor, norm: Affine, eps: float) -> Tensor:
         x = x.float() if torch.is_autocast_enabled(x.device.type) else x
-        if not self._trusts("layer_norm", x, norm.weight):
-            return _TORCH.layer_norm(x, norm, eps)
-        return super().layer_norm(x, norm, eps)
+        return self._runner("layer_norm", x, norm.weight).layer_norm(x, norm, eps)
 
     def sampled_scores(self, hidden: Tensor, table: Tensor, ids: Tensor) -> Tensor:
         low = _lowered(hidden)
         # Shared ids make this one plain matrix product, with nothing to fuse.
-        if ids.ndim == 1 or not self._trusts("sampled_scores", low, table, ids.shape[1]):
-            return _TORCH.sampled_scores(hidden, table, ids)
-        return super().sampled_scores(low, table, ids)
+        runner = _TORCH if ids.ndim == 1 else self._runner("sampled_scores", low, table, ids.shape[1])
+        return runner.sampled_scores(low, table, ids)
 
     def scoring_loss(
         self, hidden: Tensor, table: Tensor, batch: Batch, objective: Objective, cosine: bool
     ) -> Tensor:
         low, gathered = _lowered(hidden), batch.negatives is not None and objective.sharing == "position"
-        kind = ("gathered_loss", objective.negatives) if gathered else ("shared_loss", 1)
-        if not self._trusts_eagerly(kind[0], low, table, kind[1]):
-            return _TORCH.scoring_loss(hidden, table, batch, objective, cosine)
-        from .calls import scoring_loss
-
-        return scoring_loss(low, table, batch, objective, cosine)
+        op, size = ("gathered_loss", objective.negatives) if gathered else ("shared_loss", 1)
+        return self._runner(op, low, table, size).scoring_loss(low, table, batch, objective, cosine)
 
     def top_k(
         self,
@@ -141,37 +117,21 @@ class TritonBackend(NativeBackend):
         exclude: Ragged | None = None,
         allowed: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        if min(k, len(table)) > _MOST_FOUND or not self._trusts_eagerly("top_k", users, table):
+        if min(k, len(table)) > _MOST_FOUND or not self._trusts("top_k", users, table):
             return _TORCH.top_k(users, table, k, exclude, allowed)
         return kernels("gpu").top_k(users.detach(), table.detach(), k, exclude, allowed)
 
     def rank(self, users: Tensor, table: Tensor, targets: Tensor, exclude: Ragged | None = None) -> Tensor:
-        trusted = self._trusts_eagerly("rank", users, table)
+        trusted = self._trusts("rank", users, table)
         return (kernels("gpu") if trusted else _TORCH).rank(users.detach(), table.detach(), targets, exclude)
 
-    def pack(self, histories: Ragged, config: SASRecConfig, first_row: int = 0) -> Packed:
-        if not self._trusts_on("pack", histories.values.device):
-            return _TORCH.pack(histories, config, first_row)
-        from .calls import pack
+    def pack(self, histories: Ragged, *rest: Any, **options: Any) -> Packed:
+        like = histories.values.new_empty(0, 1, dtype=torch.float32)
+        return self._runner("pack", like, like).pack(histories, *rest, **options)
 
-        return pack(histories, config, first_row)
-
-    def negatives(
-        self,
-        packed: Packed,
-        config: SASRecConfig,
-        objective: Objective,
-        key: Tensor,
-        *,
-        seen: Ragged | None = None,
-        pool: Tensor | None = None,
-        first_row: int = 0,
-    ) -> Tensor:
-        if not self._trusts_on("negatives", key.device):
-            return _TORCH.negatives(packed, config, objective, key, seen=seen, pool=pool, first_row=first_row)
-        from .calls import negatives
-
-        return negatives(packed, config, objective, key, seen, pool, first_row)
+    def negatives(self, packed: Packed, *rest: Any, **options: Any) -> Tensor:
+        like = packed.items.new_empty(0, 1, dtype=torch.float32)
+        return self._runner("negatives", like, like).negatives(packed, *rest, **options)
 
     def adam(self, weights: Weights, config: SASRecConfig, settings: AdamSettings) -> Adam:
         from .adam import TritonAdam
@@ -184,41 +144,41 @@ class TritonBackend(NativeBackend):
         from .probes import StepVariant
         from .step import TritonStepper, memory_advice
 
-        self.check_precision(settings.precision)
-        variant = StepVariant.of(config, settings, weights.items.device)
+        variant = StepVariant.of(config, settings, weights.items.inputs.device)
         with memory_advice():
-            fused = self._can_update(weights) and _passes(self.lenient, self.checks, variant)
-            if not fused and settings.precision == "fp16":
+            if self._can_update(weights) and _passes(self.lenient, self.checks, variant):
+                stepper = TritonStepper(self, weights, config, settings, events)
+                stepper.lenient, stepper.graphs = (
+                    self.lenient,
+                    variant.device.type == "cuda" or bool(self.checks),
+                )
+                return stepper
+            if settings.precision == "fp16":
                 # Op by op it is the mean loss that is differentiated, whose gradients float16 would lose.
                 settings = replace(settings, precision="fp32")
-            return (TritonStepper if fused else Stepper)(self, weights, config, settings, events)
+            return Stepper(self, weights, config, settings, events)
 
     def _can_update(self, weights: Weights) -> bool:
         """In place, which the kernels do for plain float32 tables. Others are trained op by op."""
-        tables = weights.tables()
+        tables = weights.items.trained()
         plain = all(t.dtype == torch.float32 and t.is_contiguous() and not t.data_ptr() % 16 for t in tables)
-        return plain and self._trusts("adam", weights.items, weights.items)
+        return plain and self._trusts("adam", tables[0], tables[0])
+
+    def _runner(self, op: str, x: Tensor, learned: Tensor | None, size: int = 1) -> Backend:
+        if not self._trusts(op, x, learned, size):
+            return _TORCH
+        from .calls import KERNELS
+
+        return KERNELS
 
     def _trusts(self, op: str, x: Tensor, learned: Tensor | None, size: int = 1) -> bool:
+        if torch.compiler.is_compiling() and op not in _CUSTOM_OPS:
+            return False
         dim = x.shape[1] if x.ndim == 2 else x.shape[1] * x.shape[2]
         # Under torch.compile `range` makes a symbolic size a plain one.
         sizes = range(dim).stop, range(size).stop
         types = x.dtype, torch.float32 if learned is None else learned.dtype
         return _constant_trust(self.lenient, self.checks, op, x.device, *types, *sizes)
-
-    def _trusts_eagerly(self, op: str, x: Tensor, learned: Tensor, size: int = 1) -> bool:
-        """For ops with no custom op: torch.compile is given their definition instead."""
-        return not torch.compiler.is_compiling() and self._trusts(op, x, learned, size)
-
-    def _trusts_on(self, op: str, device: torch.device) -> bool:
-        like = torch.empty(0, 1, dtype=torch.float32, device=device)
-        return self._trusts_eagerly(op, like, like)
-
-
-def give_up(lenient: bool, what: str, cause: str, instead: str) -> None:
-    if not lenient:
-        raise BackendError(f"the triton back end cannot run {what}: {cause}. Use the auto or torch back end")
-    warnings.warn(f"{instead}, as Triton cannot run {what}: {cause}", FallbackWarning, stacklevel=2)
 
 
 def _lowered(x: Tensor) -> Tensor:
@@ -233,15 +193,12 @@ def _passes(lenient: bool, checks: bool | None, variant: Any) -> bool:
     if fault is None and (not kernels("gpu").INTERPRETED if checks is None else checks):
         fault = variant.fault(TritonBackend(checks=False))
     if fault is not None:
-        give_up(lenient, str(variant), fault, "using slower PyTorch code")
+        fall_back(lenient, "triton", f"{variant}: {fault}")
     return fault is None
 
 
+@constant_when_compiled
 def _constant_trust(lenient: bool, checks: bool | None, *fields: Any) -> bool:
     from .probes import Variant
 
     return _passes(lenient, checks, Variant(*fields))
-
-
-# torch.compile runs this while it traces, and keeps the answer.
-_constant_trust._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -38,9 +38,8 @@ class _Block:
             run, weights.out, weights.attention_norm if self.post else None, config.eps, out
         )
         form = ffn.Form(config.wiring, config.activation, config.residuals, config.eps, inner, outer)
-        self.ffn = ffn.Ffn(
-            run, _ffn_layers(weights), form, tokens.items if config.padding == "zeroed" else None
-        )
+        pads = tokens.items if config.padding == "zeroed" else None
+        self.ffn = ffn.Ffn(run, ffn.Layers(*weights.ffn), form, pads)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v, residual = self.qkv.forward(x)
@@ -48,7 +47,7 @@ class _Block:
         return self.ffn.forward(x)
 
     def backward(self, dy: Tensor, sums: BlockWeights) -> tuple[Tensor, list[Product]]:
-        dy, of_ffn = self.ffn.backward(dy, _ffn_layers(sums))
+        dy, of_ffn = self.ffn.backward(dy, ffn.Layers(*sums.ffn))
         dy, d_residual, of_out = self.out.backward(dy, sums.out, sums.attention_norm)
         dx, of_qkv = self.qkv.backward(
             self.attention.backward(dy), d_residual if self.residuals else None, sums.attention_norm, sums.qkv
@@ -56,12 +55,8 @@ class _Block:
         return dx, of_ffn + of_out + of_qkv
 
 
-def _ffn_layers(block: BlockWeights) -> ffn.Layers:
-    return ffn.Layers(block.ffn_norm, block.up, block.down)
-
-
 def _tables(weights: Weights) -> Tables:
-    return Tables(weights.items, weights.positions, weights.embedding_norm)
+    return Tables(weights.items.inputs, weights.columns.get("positions"), weights.embedding_norm)
 
 
 def forward_and_back(

@@ -131,7 +131,7 @@ class StepVariant(_Checked):
         config = replace(self.config, items=items, max_len=max(lengths))
         samples = Samples(torch.float32, torch.float32, config.dim, 1, lengths, items)
         weights, plan = placed(samples.weights(config), self.device, exact), samples.plan(len(lengths))
-        before = _flat(weights.dense(config) + weights.tables())
+        before = _flat(weights.dense(config) + weights.items.trained())
         stepper = backend.stepper(weights, config, settings, plan.windows.values)
         if isinstance(stepper, TritonStepper):
             stepper.graphs = False  # a graph is checked on the real plan, and has a fallback of its own

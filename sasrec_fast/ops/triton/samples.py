@@ -15,9 +15,10 @@ from ...spec.config import WIRINGS, AdamSettings, Objective, SASRecConfig
 from ...spec.packed import Batch, Ragged, pack
 from ..definition.adam import Gradients
 from ..definition.counters import Dropout
-from ..definition.layers import FfnForm, FfnWeights, Sequences
+from ..definition.layers import FfnForm, Sequences
+from ..items import ItemTable
 from ..step import Plan
-from ..weights import Affine, BlockWeights, Weights
+from ..weights import Affine, BlockWeights, FfnWeights, Weights
 
 
 class Call(NamedTuple):
@@ -53,21 +54,19 @@ class Samples:
         return getattr(self, f"_{op}")()
 
     def weights(self, config: SASRecConfig) -> Weights:
-        dim, positions = config.dim, config.max_len + config.first_position
-
         def block() -> BlockWeights:
-            out = self._linear(dim, dim) if config.output_projection else None
-            return BlockWeights(
-                self._norm(), self._linear(3 * dim, dim), out, *self._ffn_weights(config.hidden_dim)
-            )
+            made = BlockWeights.made(config, self._norm, self._linear)
+            return made._replace(up=self._ffn_weights(config.hidden_dim).up)
 
+        columns = config.column_rows()
+        if config.positions == "none":
+            del columns["positions"]
         return Weights(
-            self._table(config.items + 1),
-            None if config.positions == "none" else self._table(positions),
+            ItemTable(*(self._table(config.items + 1) for _ in range(1 if config.tied_output else 2))),
+            {name: self._table(rows) for name, rows in columns.items()},
             self._norm() if config.embedding_norm else None,
             [block() for _ in range(config.blocks)],
             self._norm() if config.final_norm else None,
-            None if config.tied_output else self._table(config.items + 1),
         )
 
     def plan(self, batch_size: int) -> Plan:
@@ -84,9 +83,8 @@ class Samples:
 
     def _qkv(self) -> Iterator[Call]:
         for wiring in WIRINGS:
-            yield Call(
-                "qkv", (self._states(), self._norm(), self._linear(3 * self.dim, self.dim), wiring, 1e-5)
-            )
+            projections = self._linear(self.dim, 3 * self.dim)
+            yield Call("qkv", (self._states(), self._norm(), projections, wiring, 1e-5))
 
     def _causal_attention(self) -> Iterator[Call]:
         for bias, rate in ((False, 0.0), (True, 0.2)):
@@ -197,16 +195,16 @@ class Samples:
     def _norm(self) -> Affine:
         return Affine(*(self._parameter(mean + 0.2 * self._normal(self.dim)) for mean in (1, 0)))
 
-    def _linear(self, outputs: int, inputs: int, gain: float = 1.0) -> Affine:
+    def _linear(self, inputs: int, outputs: int, gain: float = 1.0) -> Affine:
         weight = self._normal(outputs, inputs) * gain * inputs**-0.5
         return Affine(self._parameter(weight), self._parameter(0.2 * self._normal(outputs)))
 
     def _ffn_weights(self, hidden: int) -> FfnWeights:
         # No unit comes near ReLU's corner, where rounding alone would switch it and change its gradient.
-        up = Affine(
-            self._linear(hidden, self.dim, 0.15).weight, self._parameter((-1.0) ** torch.arange(hidden))
+        up = self._linear(self.dim, hidden, 0.15)._replace(
+            bias=self._parameter((-1.0) ** torch.arange(hidden))
         )
-        return FfnWeights(self._norm(), up, self._linear(self.dim, hidden))
+        return FfnWeights(self._norm(), up, self._linear(hidden, self.dim))
 
     def _dropout(self, rate: float = 0.2) -> Dropout:
         return Dropout(rate, 4, self.key if rate else None, self.packed.row_ids)

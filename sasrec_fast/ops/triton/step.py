@@ -14,9 +14,9 @@ from ...kernels.gpu.losses import add_loss
 from ...kernels.gpu.negatives import Pool, draw_negatives
 from ...kernels.gpu.pack import Source, Tokens, pack
 from ...kernels.gpu.workspace import Workspace
-from ..step import Plan, Stepper
+from ..backend import fall_back
+from ..step import Plan, Stepper, until_nan
 from .adam import TritonAdam
-from .backend import TritonBackend, give_up
 from .calls import flat_pool, loss_of
 from .network import forward_and_back
 from .schedule import Fields, Schedule, plan_fields
@@ -70,8 +70,8 @@ class TritonStepper(Stepper):
     """Keeps one bucket, that of the largest step so far: programs past a step's real tokens leave at once."""
 
     adam: TritonAdam
-    backend: TritonBackend
-    graphs = True
+    graphs = False  # whether steps are captured and replayed
+    lenient = False  # whether a graph that fails only warns
     _bucket: "Bucket | None" = None
     _sources: tuple[Tensor, ...] = ()
 
@@ -81,7 +81,8 @@ class TritonStepper(Stepper):
             if not steps:
                 return []
             try:
-                return self._alone(steps) if self.settings.team is None else self._in_team(plan, steps)
+                alone = self.settings.team is None
+                return until_nan(self._alone(steps) if alone else self._in_team(plan, steps))
             finally:
                 self.adam.write_weights()
 
@@ -110,7 +111,7 @@ class TritonStepper(Stepper):
             self._bucket = Bucket(self, fields, *room)
         self.bucket.schedule.upload(fields)
         self.adam.read_weights()
-        if room != held and self.graphs and (self.device.type == "cuda" or self.backend.checks):
+        if room != held and self.graphs:
             self._adopt_graph(min(2, len(shares)))
         self.bucket.progress.restart()
         return len(shares)
@@ -118,26 +119,19 @@ class TritonStepper(Stepper):
     def _alone(self, steps: int) -> list[float]:
         for _ in range(steps):
             self.bucket.step()
-        losses: list[float] = []
-        for loss, _, applied in self.bucket.progress.records[:steps].tolist():
-            if not applied:
-                return [*losses, math.nan]
-            losses.append(loss)
-        return losses
+        records = self.bucket.progress.records[:steps].tolist()
+        return [loss if applied else math.nan for loss, _, applied in records]
 
-    def _in_team(self, plan: Plan, steps: int) -> list[float]:
+    def _in_team(self, plan: Plan, steps: int) -> Iterator[float]:
         """The exchange needs the host, so only the gradient is a graph."""
         bucket, team = self.bucket, self.settings.team
-        losses: list[float] = []
         assert team is not None
         for index in range(steps):
             bucket.progress.cursor.fill_(index)
             bucket.step()
             gradients = team.add_up(self.adam.take_gradients(bucket.schedule.now["scalars"], bucket.touched))
-            if not self.adam.apply_to_padded(gradients, plan.rates[index], plan.first_step + index):
-                return [*losses, math.nan]
-            losses.append(gradients.loss)
-        return losses
+            applied = self.adam.apply_to_padded(gradients, plan.rates[index], plan.first_step + index)
+            yield gradients.loss if applied else math.nan
 
     def _adopt_graph(self, steps: int) -> None:
         """Replays only once a graph has given the same losses and gradient norms as plain launches."""
@@ -155,7 +149,9 @@ class TritonStepper(Stepper):
                 bucket.replay = replay
                 return
             fault = f"its losses and gradient norms are {found.tolist()}, not {expected.tolist()}"
-        give_up(self.backend.lenient, "the step as a CUDA graph", fault, "launching kernels one by one")
+        fall_back(
+            self.lenient, "triton", f"the step as a CUDA graph: {fault}", "launching kernels one by one"
+        )
         self.graphs = False
         for sums in (self.adam.state.d_dense, self.adam.state.d_tables):
             sums.zero_()
@@ -169,20 +165,13 @@ class Bucket:
     ) -> None:
         self.room = (steps, sequences, tokens)
         self.config, self.objective, self.adam = stepper.config, stepper.objective, stepper.adam
-        self.updates, self.log_q, self.values = (
-            stepper.settings.team is None,
-            stepper.log_q,
-            stepper.values[0],
-        )
-        self.schedule, self.progress = (
-            Schedule(fields, steps, stepper.device),
-            Progress.of(steps, stepper.device),
-        )
+        self.updates, self.log_q = stepper.settings.team is None, stepper.log_q
+        self.values, seen = stepper.values
+        self.schedule = Schedule(fields, steps, stepper.device)
+        self.progress = Progress.of(steps, stepper.device)
         self.replay: Launcher | None = None
         now, precision = self.schedule.now, stepper.settings.precision
-        self.seen = (
-            (stepper.values[1], now["seen_starts"], now["seen_ends"]) if "seen_starts" in now else None
-        )
+        self.seen = (seen, now["seen_starts"], now["seen_ends"]) if "seen_starts" in now else None
         self.pool = None if stepper.pool is None else flat_pool(stepper.pool)
         if "pool_starts" in now:
             self.pool = Pool(self.values, now["pool_starts"], now["pool_offsets"])
@@ -242,7 +231,7 @@ class Bucket:
 
         def loss(hidden: Tensor) -> Tensor:
             return add_loss(
-                space, hidden, weights.output_table, examples, kind, now["scalars"], sums.output_table
+                space, hidden, weights.items.scored, examples, kind, now["scalars"], sums.items.scored
             )
 
         products = forward_and_back(space, config, weights, sums, tokens, offsets, loss)
