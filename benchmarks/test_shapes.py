@@ -1,7 +1,5 @@
 """Other sizes than the paper's, one change at a time, each on an epoch's first few steps."""
 
-import time
-
 import pytest
 
 from .harness.contenders import LABELS, Training
@@ -43,12 +41,6 @@ def peak_share_for(change):
     return 0.5 if usual and len(sizes) == 3 else None
 
 
-def seconds_a_step(training, count):
-    start = time.perf_counter()
-    training.run(count)
-    return (time.perf_counter() - start) / count
-
-
 @pytest.mark.parametrize(
     "change", [*QUICK, *(pytest.param(change, marks=pytest.mark.full) for change in SWEEP)], ids=name_of
 )
@@ -61,7 +53,7 @@ def test_step(case, dense, full, tiny, change):
     count = 1 if tiny else max(1, min(int(ROUND_FLOPS / ours.flops(1)), ROUND_STEPS, ours.steps))
     for _ in range(1 if tiny else TURNS):
         for model, training in trainings.items():
-            seconds[model] += [seconds_a_step(training, count) for _ in range(ROUNDS_A_TURN[model])]
+            seconds[model] += [training.run(count) / count for _ in range(ROUNDS_A_TURN[model])]
     facts = {"data": dense, "flops": ours.flops(count) / count}
     for model, times in seconds.items():
         case.record(f"step, {name_of(change)}", times, who=LABELS[model], **facts, **targets[model])

@@ -1,28 +1,20 @@
 """Every model, set up on a dataset, checked, and timed in the same way."""
 
 import math
-import time
 
 import numpy as np
 import pytest
 import torch
 
-from sasrec_fast.baselines import TunedLearner
 from sasrec_fast.data.windows import epoch_windows
-from sasrec_fast.training.models import make_learner
+from sasrec_fast.studies.options import LABELS as MODEL_LABELS
+from sasrec_fast.studies.runs import Job
+from sasrec_fast.studies.timing import Stopwatch
 from sasrec_fast.training.presets import resolve
 
 from .case import OURS
 
-LABELS = {
-    "sasrec": OURS,
-    "reference": "reference SASRec",
-    "tuned": "tuned PyTorch SASRec",
-    "caser": "Caser",
-    "gru4rec": "GRU4Rec+",
-    "gru": "whole-sequence GRU",
-    "popularity": "popularity",
-}
+LABELS = MODEL_LABELS | {"sasrec": OURS}
 SASRECS = ("sasrec", "reference", "tuned")
 
 
@@ -30,13 +22,16 @@ def on(what, device):
     return what if device == "cpu" else f"{what}, on the GPU"
 
 
-def learner_for(model, dataset, **changes):
+def job_for(model, dataset, **changes):
     """With the paper's settings for the dataset. The GRU takes SASRec's length and dropout."""
     if model == "gru":
         changes = {"max_len": dataset.config.max_len, "dropout": dataset.config.dropout} | changes
     settings = resolve(dataset.split, dataset.preset, model=model.replace("tuned", "reference"), **changes)
-    sizes = len(dataset.split.log.items), len(dataset.split.train)
-    return (TunedLearner if model == "tuned" else make_learner)(settings, *sizes)
+    return Job(LABELS[model], settings, tuned=model == "tuned")
+
+
+def learner_for(model, dataset, **changes):
+    return job_for(model, dataset, **changes).learner(len(dataset.split.log.items), len(dataset.split.train))
 
 
 def twin_of(ours, model, dataset, **changes):
@@ -48,26 +43,18 @@ def twin_of(ours, model, dataset, **changes):
     return twin
 
 
-class Training:
-    """A learner ready to step. Every epoch has the same order, so every SASRec gets the same batches."""
+class Training(Stopwatch):
+    """The studies' timer, with the checks and the count of work that a benchmark needs."""
 
     def __init__(self, model, dataset, **changes):
+        super().__init__(
+            job_for(model, dataset, **changes), dataset.split.train, len(dataset.split.log.items)
+        )
         self.model, self.dataset, self.changes = model, dataset, changes
-        self.learner, self.step = learner_for(model, dataset, **changes), 0
-        self.learner.begin(dataset.split.train)
-        start = time.perf_counter()
-        self.steps = self.learner.plan_epoch(np.random.default_rng(0))
-        self.planning_seconds = time.perf_counter() - start
-
-    def run(self, count=1, start=0):
-        self.learner.network.train()
-        losses = self.learner.run_steps(start, [self.learner.settings.lr] * count, self.step)
-        assert len(losses) == count and math.isfinite(losses[-1])
-        self.step += count
-        return losses
+        self.planning_seconds = self.plan()
 
     def epoch(self):
-        return self.run(self.learner.plan_epoch(np.random.default_rng(0)))
+        return self.plan() + self.run(self.steps)
 
     def checked(self):
         """Refuses a model that computes the wrong thing, and warms it up."""
@@ -77,6 +64,7 @@ class Training:
             self._check_stock()
         else:
             self._check_learning()
+        self.learner.network.train()
         self.run()
         return self
 
@@ -114,7 +102,9 @@ class Training:
         small = self.changes | {"batch_size": min(settings.batch_size, max(1, most))}
         ours = Training("sasrec", self.dataset, **small)
         plain = Training("sasrec", self.dataset, **small | {"backend": "torch", "precision": "fp32"})
-        assert ours.run(2) == pytest.approx(plain.run(2), rel=1e-3 if settings.precision == "fp32" else 3e-2)
+        ours.run(2)
+        plain.run(2)
+        assert ours.losses == pytest.approx(plain.losses, rel=1e-3 if settings.precision == "fp32" else 3e-2)
 
     def _check_stock(self):
         ours = learner_for("sasrec", self.dataset, **self.changes | {"precision": "fp32"})
@@ -126,5 +116,8 @@ class Training:
         torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
     def _check_learning(self):
-        losses = [self.run()[0] for _ in range(8)]
-        assert losses[-1] < losses[0]
+        self.run()
+        first = self.losses[0]
+        for _ in range(7):
+            self.run()
+        assert self.losses[0] < first

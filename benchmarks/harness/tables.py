@@ -15,7 +15,7 @@ def for_docs(rows, machine, topics):
     groups["training"] = [row for row in groups["training"] if row not in epochs]
     tables = {topic: _by_case(group) for topic, group in groups.items()} | {
         "epochs": _table(COLUMNS[1:], [cells(row)[1:] for row in epochs]),
-        "headline": _pivot([row for row in epochs if row["who"] != "popularity"], ["who"], "data", _brief),
+        "headline": _pivot([row for row in epochs if row["who"] != "Popularity"], ["who"], "data", _brief),
         "weak_spot_ratios": _pivot(estimates, ["data", "who"], "what", _brief),
     }
     absent = {name: "Not measured in this run." for name, table in tables.items() if not table["rows"]}

@@ -7,7 +7,6 @@ import ctypes
 import json
 import os
 import sys
-import time
 from pathlib import Path
 
 import torch
@@ -26,12 +25,6 @@ STEPS = {
 }
 MATRIX_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm")
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
-
-
-def seconds_of(training, count):
-    start = time.perf_counter()
-    training.run(count)
-    return time.perf_counter() - start
 
 
 def matrix_products(training, count):
@@ -57,11 +50,11 @@ def main(scratch, tiny):
                 )
             )
     for training, count, found in runs:
-        found["stock"] = min(seconds_of(training, count) for _ in range(1 if tiny else 3))
+        found["stock"] = min(training.run(count) for _ in range(1 if tiny else 3))
     libc = ctypes.CDLL(None)  # freed memory now stays in the process, so no page is faulted in twice
     assert libc.mallopt(M_MMAP_MAX, 0) and libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
     for training, count, found in runs:
-        found["tuned"] = min(seconds_of(training, count) for _ in range(1 if tiny else 4))
+        found["tuned"] = min(training.run(count) for _ in range(1 if tiny else 4))
         if training.model != "sasrec":
             found["products"], found["flops"] = matrix_products(training, count)
     print(json.dumps([found for *_, found in runs]))

@@ -6,8 +6,7 @@ from ..spec.config import WIRINGS
 from ..spec.settings import Settings
 from .lab import NO_POSITIONS, Lab
 from .result import Dots, Figure, Line, Lines, Result, Table
-from .runs import Job
-from .scores import Score, endings, protocol_notes, score
+from .scores import Difference, differences, endings, protocol_notes, score, spread_column
 
 _DIMS, _QUICK_DIMS = (10, 20, 30, 40, 50), (10, 30, 50)
 
@@ -34,49 +33,27 @@ def variants(base: Settings) -> dict[str, dict[str, Any]]:
 def run(lab: Lab) -> Result:
     dims = lab.options.chosen_grid({"dim": _QUICK_DIMS if lab.options.quick else _DIMS})["dim"]
     dims = dims if lab.options.grid.get("dim") else [dim for dim in dims if dim % lab.base.heads == 0]
-    ablated = [lab.variant(name, **change) for name, change in variants(lab.base).items()]
-    jobs = [*ablated, *(lab.variant(f"width {dim}", dim=dim) for dim in dims)]
-    groups, count = lab.train_seeds(jobs), len(ablated)
-    sampled, full = ([score(runs, groups[0], p, "ndcg@10") for runs in groups] for p in ("sampled", "full"))
+    changes = variants(lab.base)
+    names, count, seeds = list(changes), len(changes), lab.options.seeds > 1
+    jobs = [lab.variant(name, **change) for name, change in changes.items()]
+    groups = lab.train_seeds(jobs + [lab.variant(f"width {dim}", dim=dim) for dim in dims])
+    scores = {p: [score(runs, groups[0], p, "ndcg@10") for runs in groups] for p in ("sampled", "full")}
 
-    seeds = lab.options.seeds > 1
-    columns = {"sampled NDCG@10": "metric", "change": "change", "change ±": "metric"}
-    columns |= {"seed spread": "metric"} if seeds else {}
-    columns |= {"full NDCG@10": "metric", "full change": "change"}
-    columns |= ({"full seed spread": "metric"} if seeds else {}) | {"epoch kept": "text"}
-    cells = [
-        [
-            s.mean,
-            s.change,
-            s.change_margin,
-            *[s.spread] * seeds,
-            f.mean,
-            f.change,
-            *[f.spread] * seeds,
-            endings(runs),
-        ]
-        for s, f, runs in zip(sampled, full, groups, strict=True)
+    columns = {"sampled NDCG@10": "metric", "change": "change", "change ±": "metric", **spread_column(lab)}
+    columns |= {"full NDCG@10": "metric", "full change": "change", **spread_column(lab, "full seed spread")}
+    columns |= {"epoch kept": "text"}
+    rows = [
+        [label, s.mean, s.change, s.change_margin, s.spread, f.mean, f.change, f.spread, endings(runs)]
+        for label, runs, s, f in zip([*names, *dims], groups, *scores.values(), strict=True)
     ]
-    names, protocols = [job.name for job in ablated], {"Sampled ranking": sampled, "Full ranking": full}
+    dots, widths = [], []
+    for protocol, found in scores.items():
+        title = f"{protocol.capitalize()} ranking"
+        means, errors = [s.mean for s in found], [s.spread if seeds else s.margin for s in found]
+        dots.append(Dots(title, "test NDCG@10", names, means[:count], errors[:count]))
+        by_width = Line("SASRec", dims, means[count:], errors[count:])
+        widths.append(Lines(title, "width d", "test NDCG@10", [by_width]))
     bars = "Bars are the standard deviation over seeds." if seeds else "Bars are 95% intervals over users."
-
-    def errors(scores: list[Score]) -> list[float | None]:
-        return [s.spread if seeds else s.margin for s in scores]
-
-    dots = [
-        Dots(title, "test NDCG@10", names, [s.mean for s in scores[:count]], errors(scores[:count]))
-        for title, scores in protocols.items()
-    ]
-    widths = [
-        Lines(
-            title,
-            "width d",
-            "test NDCG@10",
-            [Line("SASRec", dims, [s.mean for s in scores[count:]], errors(scores[count:]))],
-        )
-        for title, scores in protocols.items()
-    ]
-    rows = [[label, *row] for label, row in zip([*names, *dims], cells, strict=True)]
     parts: list[Table | Figure] = [
         Table("variants", "One change at a time", {"variant": "text"} | columns, rows[:count]),
         Figure("variants", "NDCG@10 by variant", dots, f"The dashed line is the default. {bars}"),
@@ -90,19 +67,13 @@ def run(lab: Lab) -> Result:
         "difference from the default, paired by user. It takes in the luck of the seed only with "
         "--seeds.",
     ]
-    return Result("Ablation: what each part of SASRec gives", _findings(ablated, sampled), parts, method)
+    findings = _findings(differences(names, scores["sampled"][:count]))
+    return Result("Ablation: what each part of SASRec gives", findings, parts, method)
 
 
-def _findings(jobs: list[Job], scores: list[Score]) -> list[str]:
-    groups: dict[str, list[str]] = {"Worse than the default": [], "Better": [], "Within the interval": []}
-    changed = [
-        (s.change, s.change_margin or 0, job.name)
-        for job, s in zip(jobs, scores, strict=False)
-        if s.change is not None
-    ]
-    for change, margin, name in sorted(changed):
-        worse, better, level = groups.values()
-        (level if abs(change) <= margin else better if change > 0 else worse).append(
-            f"{name} ({change:+.3f})"
-        )
-    return [f"{title}, in sampled NDCG@10: {', '.join(names)}." for title, names in groups.items() if names]
+def _findings(found: list[Difference]) -> list[str]:
+    lines = []
+    for sign, title in ((-1, "Worse than the default"), (1, "Better"), (0, "Within the interval")):
+        if names := [f"{each.name} ({each.change:+.3f})" for each in found if each.sign == sign]:
+            lines.append(f"{title}, in sampled NDCG@10: {', '.join(names)}.")
+    return lines

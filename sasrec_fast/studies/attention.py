@@ -102,19 +102,9 @@ def _corners(corners: dict[str, np.ndarray], blocks: int) -> list[Table | Figure
     size = len(corners[_UNIFORM])
     labels = [str(back) for back in range(size - 1, -1, -1)]
     learned = {name: corner for name, corner in corners.items() if name != _UNIFORM} or corners
-    top = float(np.nanquantile(list(learned.values()), 0.98))
-    panels = [
-        Heatmap(
-            name,
-            "attended item, steps from the end",
-            "attending item, steps from the end",
-            corner,
-            labels,
-            "mean weight",
-            top,
-        )
-        for name, corner in learned.items()
-    ]
+    top = _top(np.array(list(learned.values())))
+    axes = "attended item, steps from the end", "attending item, steps from the end"
+    panels = [Heatmap(name, *axes, corner, labels, "mean weight", top) for name, corner in learned.items()]
     rows = [
         (name, size - 1 - int(query), size - 1 - int(key), float(corner[query, key]))
         for name, corner in corners.items()

@@ -22,9 +22,10 @@ from .runs import NOT_RUN, OUT_OF_MEMORY, Job, Run, perform
 
 MARKOV = {"blocks": 0, "tied_output": False, "positions": "none"}
 NO_POSITIONS = {"positions": "none"}
+PROTOCOL_SETTINGS = ("select", "exclude_seen", "validation_users", "test_users")
 
 # What every model takes from the base settings, and what the whole-sequence GRU takes as well.
-_SHARED = ("dim", "seed", "select", "exclude_seen", "validation_users", "test_users", *MACHINE_SETTINGS)
+_SHARED = ("dim", "seed", *PROTOCOL_SETTINGS, *MACHINE_SETTINGS)
 _SHARED_WITH_GRU = ("max_len", "dropout", "batch_size", "windows", "epochs", "patience", "eval_every")
 
 _QUICK_EVENTS = 60_000

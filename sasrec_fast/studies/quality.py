@@ -2,7 +2,7 @@
 
 from .lab import Lab
 from .result import Dots, Figure, Result, Table
-from .scores import endings, protocol_notes, score
+from .scores import differences, endings, protocol_notes, score, spread_column
 
 MODELS = ("popularity", "markov", "gru4rec", "gru", "caser", "sasrec")
 _METRICS = ("hr@10", "ndcg@10")
@@ -16,25 +16,18 @@ def run(lab: Lab) -> Result:
         hits, gains = ([score(runs, groups[-1], protocol, m) for runs in groups] for m in _METRICS)
         columns = {"model": "text", "HR@10": "metric", "HR ±": "metric", "NDCG@10": "metric"}
         columns |= {"NDCG ±": "metric", "against SASRec": "change", "difference ±": "metric"}
-        columns |= {"seed spread": "metric"} if lab.options.seeds > 1 else {}
+        columns |= {**spread_column(lab), "epoch kept": "text"}
         rows = [
-            [name, hit.mean, hit.margin, gain.mean, gain.margin, gain.change, gain.change_margin]
-            + [gain.spread] * (lab.options.seeds > 1)
-            + [endings(runs)]
-            for name, hit, gain, runs in zip(names, hits, gains, groups, strict=True)
+            [name, h.mean, h.margin, g.mean, g.margin, g.change, g.change_margin, g.spread, endings(runs)]
+            for name, h, g, runs in zip(names, hits, gains, groups, strict=True)
         ]
         title = f"{protocol.capitalize()} ranking"
-        tables.append(Table(protocol, title, columns | {"epoch kept": "text"}, rows))
+        tables.append(Table(protocol, title, columns, rows))
         means, margins = [gain.mean for gain in gains], [gain.margin for gain in gains]
         panels.append(Dots(title, "test NDCG@10", names, means, margins, baseline=-1))
-        rivals = [
-            (g.change, g.change_margin or 0, n)
-            for n, g in zip(names, gains, strict=True)
-            if g.change is not None
-        ]
-        if rivals:
-            change, margin, name = max(rivals)
-            verdict = "level with" if abs(change) <= margin else "behind" if change > 0 else "ahead of"
+        if rivals := differences(names, gains):
+            change, margin, name = best = rivals[-1]
+            verdict = {-1: "ahead of", 0: "level with", 1: "behind"}[best.sign]
             findings.append(
                 f"{title}: SASRec's NDCG@10 is {means[-1]:.4f}, {verdict} its best rival ({name}) "
                 f"{'at a difference of' if verdict == 'level with' else 'by'} {abs(change):.4f} ± "

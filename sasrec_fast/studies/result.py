@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 ABSENT = "-"
+OMITTED = ""  # the format of a column that does not apply to this run
 
 
-@dataclass(frozen=True)
+@dataclass
 class Table:
     """`columns` gives each heading its format: a key of `_FORMATS`. A cell is a number, a text or None."""
 
@@ -21,9 +23,23 @@ class Table:
     shown: bool = True  # otherwise it is only a CSV file
     names_items: bool = False  # then it stays out of the summary, which is made to be shared
 
+    def __post_init__(self) -> None:
+        kept = [kind != OMITTED for kind in self.columns.values()]
+        self.columns = dict(compress(self.columns.items(), kept))
+        self.rows = [list(compress(row, kept)) for row in self.rows]
+
     def texts(self) -> list[list[str]]:
         kinds = self.columns.values()
         return [[as_text(cell, kind) for cell, kind in zip(row, kinds, strict=True)] for row in self.rows]
+
+    def numbers(self, heading: str) -> list[Any]:
+        """A column, with None where a text stands in for a number."""
+        place = list(self.columns).index(heading)
+        return [None if isinstance(row[place], str) else row[place] for row in self.rows]
+
+    def line(self, heading: str, label: str = "") -> "Line":
+        """A column against the first."""
+        return Line(label or heading, [row[0] for row in self.rows], self.numbers(heading))
 
 
 @dataclass(frozen=True)

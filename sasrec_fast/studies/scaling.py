@@ -15,7 +15,7 @@ from .cells import Cell, measure
 from .lab import Lab
 from .machine import describe
 from .options import LABELS
-from .result import Figure, Line, Lines, Result, Table
+from .result import OMITTED, Figure, Lines, Result, Table
 from .runs import DONE, OUT_OF_MEMORY, Job
 from .timing import time_epochs
 
@@ -153,76 +153,54 @@ def _sweep(lab: Lab, grid: dict[str, list[int]], models: list[str]) -> Found:
 
 
 def _swept(grid: dict[str, list[int]], models: list[str], found: Found) -> list[Table | Figure]:
-    names = {LABELS[model]: "amount" for model in models}
     summaries: list[Table | Figure] = []
     details: list[Table | Figure] = []
-    for what, field, unit, label in (
-        ("time", "seconds", 1, "seconds an epoch"),
-        ("memory", "memory", 1e6, "peak MB"),
-    ):
+    names = [LABELS[model] for model in models]
+    for what, label in (("time", "seconds an epoch"), ("memory", "peak MB")):
         panels, exponents = [], []
         for axis, values in grid.items():
-            cells = [
-                [found.get((axis, model, value), {"status": None}) for value in values] for model in models
-            ]
-            amounts = [[cell[field] / unit if cell.get(field) else None for cell in row] for row in cells]
-            lines = [Line(name, values, row) for name, row in zip(names, amounts, strict=True)]
             title = AXES[axis].title
-            panels.append(Lines("", title, label, lines, log_x=True, log_y=True))
-            expected = [AXES[axis].expected] * (what == "time")
-            exponents.append([title, *expected, *(exponent(values, row) for row in amounts)])
             rows = [
-                [
-                    value,
-                    *(
-                        row[i] if status[i]["status"] == DONE else status[i]["status"]
-                        for row, status in zip(amounts, cells, strict=True)
-                    ),
-                ]
-                for i, value in enumerate(values)
+                [value, *(_amount(found.get((axis, m, value)), what) for m in models)] for value in values
             ]
-            details.append(
-                Table(
-                    f"{what}-by-{axis.replace('_', '-')}",
-                    f"By {title}: {label}",
-                    {title: "count"} | names,
-                    rows,
-                )
-            )
-        columns = {"size": "text"} | ({"O(n^2 d + n d^2)": "exponent"} if what == "time" else {})
+            columns = {title: "count"} | dict.fromkeys(names, "amount")
+            table = Table(f"{what}-by-{axis.replace('_', '-')}", f"By {title}: {label}", columns, rows)
+            lines = [table.line(name) for name in names]
+            details.append(table)
+            panels.append(Lines("", title, label, lines, log_x=True, log_y=True))
+            exponents.append([title, AXES[axis].expected, *(exponent(line.x, line.y) for line in lines)])
+        columns = {"size": "text", "O(n^2 d + n d^2)": "exponent" if what == "time" else OMITTED}
+        columns |= dict.fromkeys(names, "exponent")
         summaries += [
             Figure(what, f"{what.capitalize()} by size", panels, "Both axes are logarithmic.", columns=3),
-            Table(
-                f"{what}-exponents",
-                f"Fitted exponents of {what}",
-                columns | dict.fromkeys(names, "exponent"),
-                exponents,
-            ),
+            Table(f"{what}-exponents", f"Fitted exponents of {what}", columns, exponents),
         ]
     return summaries + details
+
+
+def _amount(facts: dict[str, Any] | None, what: str) -> float | str | None:
+    """Seconds or megabytes, or why there are none."""
+    if facts is None or facts["status"] != DONE:
+        return facts["status"] if facts else None
+    return facts["seconds"] if what == "time" else facts["memory"] and facts["memory"] / 1e6
 
 
 def _table_v(lab: Lab, lengths: list[int]) -> list[Table | Figure]:
     # Once a length holds the longest history, greater ones add nothing.
     lengths = lengths[: np.searchsorted(lengths, lab.split.log.histories.lengths.max()) + 1]
     jobs = [lab.variant(f"maximum length {length}", max_len=length) for length in lengths]
-    runs, timings = lab.train(jobs), time_epochs(lab, jobs, limit=0.6)
-    totals = [
-        run.best_epoch * t.seconds if run.done and t.seconds else None
-        for run, t in zip(runs, timings, strict=True)
-    ]
-    sampled, full = ([run.metric(protocol, "ndcg@10") for run in runs] for protocol in ("sampled", "full"))
-    seconds, endings = [t.seconds or t.status for t in timings], [run.ending() for run in runs]
+    rows = []
+    for length, run, timing in zip(lengths, lab.train(jobs), time_epochs(lab, jobs, limit=0.6), strict=True):
+        total = run.best_epoch * timing.seconds if run.done and timing.seconds else None
+        scores = [run.metric(protocol, "ndcg@10") for protocol in ("sampled", "full")]
+        rows.append([length, timing.seconds or timing.status, total, *scores, run.ending()])
     columns = {"n": "count", "s an epoch": "amount", "s to train": "amount"}
     columns |= {"sampled NDCG@10": "metric", "full NDCG@10": "metric", "epoch kept": "text"}
-    rows = list(zip(lengths, seconds, totals, sampled, full, endings, strict=True))
-    panels = [
-        Lines("", AXES["max_len"].title, label, [Line("SASRec", lengths, values)])
-        for label, values in (
-            ("test NDCG@10 (sampled)", sampled),
-            ("seconds an epoch", [t.seconds for t in timings]),
-        )
-        if any(values)
-    ]
     table = Table("max-len", "Quality and time by maximum length", columns, rows)
+    plotted = {"sampled NDCG@10": "test NDCG@10 (sampled)", "s an epoch": "seconds an epoch"}
+    panels = [
+        Lines("", AXES["max_len"].title, label, [table.line(heading, "SASRec")])
+        for heading, label in plotted.items()
+        if any(table.numbers(heading))
+    ]
     return [table, Figure("max-len", "What a longer history buys", panels)] if panels else [table]

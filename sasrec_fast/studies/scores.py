@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .lab import Lab
+from .result import OMITTED
 from .runs import Run
 
 _Z_95 = 1.96
@@ -21,6 +22,25 @@ class Score(NamedTuple):
     change_margin: float | None = None  # over users and, where there are several, over seeds
 
 
+class Difference(NamedTuple):
+    change: float
+    margin: float
+    name: str
+
+    @property
+    def sign(self) -> int:
+        """0 within the interval."""
+        return (self.change > self.margin) - (self.change < -self.margin)
+
+
+def differences(names: Sequence[str], scores: Sequence[Score]) -> list[Difference]:
+    """From the baseline, worst first."""
+    named = zip(names, scores, strict=True)
+    return sorted(
+        Difference(s.change, s.change_margin or 0, name) for name, s in named if s.change is not None
+    )
+
+
 def score(runs: Sequence[Run], baseline: Sequence[Run], protocol: str, metric: str) -> Score:
     """`runs` are one model's seeds."""
     values, others = (_values(group, protocol, metric) for group in (runs, baseline))
@@ -32,12 +52,12 @@ def score(runs: Sequence[Run], baseline: Sequence[Run], protocol: str, metric: s
     found = Score(float(cases.mean()), margin(cases, users), spread)
     if runs is baseline or not len(others):
         return found
-    differences = cases - others.mean(0)
-    over_users = margin(differences, users)
+    changes = cases - others.mean(0)
+    over_users = margin(changes, users)
     # Each seed's own luck moves all of its users together, so the interval over users misses it.
     luck = sum(group.mean(1).var(ddof=1) / len(group) for group in (values, others) if len(group) > 1)
     both = None if over_users is None else float(np.hypot(over_users, _Z_95 * np.sqrt(luck)))
-    return found._replace(change=float(differences.mean()), change_margin=both)
+    return found._replace(change=float(changes.mean()), change_margin=both)
 
 
 def margin(values: np.ndarray, users: np.ndarray) -> float | None:
@@ -51,6 +71,10 @@ def margin(values: np.ndarray, users: np.ndarray) -> float | None:
 
 def endings(runs: Sequence[Run]) -> str:
     return "; ".join(dict.fromkeys(run.ending() for run in runs))
+
+
+def spread_column(lab: Lab, heading: str = "seed spread") -> dict[str, str]:
+    return {heading: "metric" if lab.options.seeds > 1 else OMITTED}
 
 
 def protocol_notes(lab: Lab) -> list[str]:

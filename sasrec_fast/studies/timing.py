@@ -23,25 +23,36 @@ class Lap(NamedTuple):
 
 
 class Stopwatch:
+    """A learner ready to step. Every epoch has the same order, so every SASRec gets the same batches."""
+
     def __init__(self, job: Job, train: Histories, items: int) -> None:
-        self.learner, self.rate = job.learner(items, len(train)), job.settings.lr
+        self.learner, self.rate, self.step = job.learner(items, len(train)), job.settings.lr, 0
         self.learner.begin(train)
         self.learner.network.train()
-        self.random, self.step = np.random.default_rng(0), 0
+
+    def plan(self) -> float:
+        """Seconds to order an epoch, which then has `steps`."""
+        started = time.perf_counter()
+        self.steps = self.learner.plan_epoch(np.random.default_rng(0))
+        return time.perf_counter() - started
+
+    def run(self, count: int = 1, start: int = 0) -> float:
+        """Seconds for `count` of the planned steps, which leave their `losses`."""
+        started = time.perf_counter()
+        self.losses = self.learner.run_steps(start, [self.rate] * count, self.step)
+        if not math.isfinite(self.losses[-1]):
+            raise FloatingPointError
+        self.step += count
+        return time.perf_counter() - started
 
     def lap(self, limit: float) -> Lap:
         """Plans an epoch, and runs at least one of its steps, until they end or take `limit` seconds."""
-        started = time.perf_counter()
-        steps = self.learner.plan_epoch(self.random)
-        planned, done, spent, piece = time.perf_counter(), 0, 0.0, 1
-        while done < steps and (not done or spent < limit):
-            losses = self.learner.run_steps(done, [self.rate] * min(piece, steps - done), self.step)
-            if not math.isfinite(losses[-1]):
-                raise FloatingPointError
-            done, self.step = done + len(losses), self.step + len(losses)
-            spent = time.perf_counter() - planned
-            piece = int(max(1, min(8 * done, (limit - spent) * done / spent + 1)))
-        return Lap(planned - started + spent * steps / max(1, done), steps, done / steps if steps else 1.0)
+        planning, done, spent, piece = self.plan(), 0, 0.0, 1
+        while done < self.steps and (not done or spent < limit):
+            spent, done = spent + self.run(piece, done), done + piece
+            piece = int(max(1, min(8 * done, (limit - spent) * done / spent + 1, self.steps - done)))
+        share = done / self.steps if self.steps else 1.0
+        return Lap(planning + spent / share, self.steps, share)
 
 
 class Timing(NamedTuple):

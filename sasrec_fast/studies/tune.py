@@ -9,24 +9,14 @@ from typing import Any
 from ..errors import InputError, require
 from ..spec.settings import MACHINE_SETTINGS
 from ..training.presets import implied_by
-from .lab import Lab
+from .lab import PROTOCOL_SETTINGS, Lab
 from .result import Figure, Line, Lines, Result, Table
 from .runs import NOT_RUN, Run
 from .scores import protocol_notes, score
 
 _TRIALS, _QUICK_TRIALS = 20, 6
 # These decide what is measured, so trials that differ in them cannot be compared.
-_FIXED = (
-    "model",
-    "preset",
-    "select",
-    "exclude_seen",
-    "validation_users",
-    "test_users",
-    "eval_every",
-    "refit",
-    "visits",
-)
+_FIXED = ("model", "preset", "visits", "eval_every", "refit", *PROTOCOL_SETTINGS)
 
 
 def search_space(lab: Lab) -> dict[str, list[Any]]:
@@ -61,14 +51,10 @@ def run(lab: Lab) -> Result:
     runs = _search(lab, space, lab.options.trials or (_QUICK_TRIALS if lab.options.quick else _TRIALS))
     metric = f"validation NDCG@10 ({lab.base.select})"
     values = [trial.best_validation for trial in runs]
+    tried = [trial.job.settings.to_dict() for trial in runs]
     rows: list[list[Any]] = [
-        [
-            number,
-            *(str(trial.job.settings.to_dict()[name]) for name in space),
-            trial.best_validation,
-            trial.ending(),
-        ]
-        for number, trial in enumerate(runs, 1)
+        [index + 1, *(str(tried[index][name]) for name in space), values[index], trial.ending()]
+        for index, trial in enumerate(runs)
     ]
     columns = {"trial": "count"} | dict.fromkeys(space, "amount") | {metric: "metric", "epoch kept": "text"}
     parts: list[Table | Figure] = [
