@@ -12,6 +12,7 @@ from ..spec.config import SASRecConfig, Spec
 from ..spec.packed import Ragged
 from .definition import ranking
 from .definition.network import Network
+from .definition.ranking import Extras
 from .step import Stepper, StepSettings
 from .weights import Weights
 
@@ -52,11 +53,19 @@ class Backend(Network):
         k: int,
         exclude: Ragged | None = None,
         allowed: Tensor | None = None,
+        extras: Extras | None = None,
     ) -> tuple[Tensor, Tensor]:
-        return ranking.top_k(users, table, k, exclude, allowed)
+        return ranking.top_k(users, table, k, exclude, allowed, extras)
 
-    def rank(self, users: Tensor, table: Tensor, targets: Tensor, exclude: Ragged | None = None) -> Tensor:
-        return ranking.rank(users, table, targets, exclude)
+    def rank(
+        self,
+        users: Tensor,
+        table: Tensor,
+        targets: Tensor,
+        exclude: Ragged | None = None,
+        extras: Extras | None = None,
+    ) -> Tensor:
+        return ranking.rank(users, table, targets, exclude, extras)
 
     def stepper(
         self, weights: Weights, config: SASRecConfig, settings: StepSettings, events: Tensor

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from ..data import Histories, Ids, Log
@@ -20,22 +21,20 @@ from ..model.attention import attention_maps
 from ..model.learner import Learner, Processes
 from ..model.network import SASRec
 from ..model.parameters import SASRecParameters
-from ..model.sasrec import SASRecLearner
 from ..spec.packed import Packed
-from ..spec.settings import NETWORK_SETTINGS, PROTOCOLS, Settings, checked
+from ..spec.settings import PROTOCOLS, Settings, checked
 from ..training.events import Callback
 from ..training.presets import PRESET_NAMES, check_overrides
 from .fitting import Fitting
+from .lookups import Items, allowed_rows, denied_rows, known_rows
 from .model import Model
 from .recommendations import Attention, Recommendation, Recommendations, UserLists
 from .search import Search
-from .source import Source, UnknownItemsWarning
+from .source import Source
 from .storage import check_destination, load_model, save_model
 from .titles import check_titles, read_titles
 from .unlearnt import unlearnt_cases
 from .vectors import export_vectors
-
-Items = Iterable[object]
 
 
 class Recommender:
@@ -61,20 +60,7 @@ class Recommender:
     @classmethod
     def from_network(cls, network: SASRec, items: Ids | Items, counts: Any = None) -> "Recommender":
         """Around a network trained elsewhere. `items` are the ids of rows 1 and up, `counts` their events."""
-        config, items = network.config, items if isinstance(items, Ids) else Ids(items)
-        counts = np.zeros(len(items), np.int64) if counts is None else np.asarray(counts, np.int64)
-        if len(items) != config.items or counts.shape != (config.items,):
-            raise InputError(
-                f"the network has {config.items:,} items, not {len(items):,} ids and {len(counts):,} counts"
-            )
-        settings = Settings(
-            preset="imported",
-            backend=network.requested_backend,
-            device=str(network.device),
-            **{name: getattr(config, name) for name in NETWORK_SETTINGS},
-        )
-        learner = SASRecLearner(settings, config.items, 0, network)
-        return cls()._holding(Model(learner, items, np.concatenate([[0], counts])))
+        return cls()._holding(Model.around(network, items if isinstance(items, Ids) else Ids(items), counts))
 
     def fit(
         self,
@@ -161,9 +147,9 @@ class Recommender:
     ) -> Recommendations:
         """The next items for a history, oldest item first. `exclude_seen` defaults to the model's setting."""
         model, search = self._model, self._search
-        rows, unknown = self._rows(history, "history", warn)
+        rows, unknown = known_rows(self.items, history, "history", warn)
         k = self._k(k)
-        denied = [] if deny is None else self._denied(deny, warn)
+        denied = [] if deny is None else denied_rows(self.items, deny, warn)
         allowed = self._allowed(allow, None, warn)
         if rows:
             hide = model.learner.settings.exclude_seen if exclude_seen is None else exclude_seen
@@ -196,7 +182,7 @@ class Recommender:
         """The items whose vectors have the highest cosine with this one's."""
         if self.settings.model == "popularity":
             raise InputError("a popularity model has no notion of similar items")
-        rows = self._rows([item], "item", warn=False)[0]
+        rows = known_rows(self.items, [item], "item", warn=False)[0]
         if not rows:
             raise InputError(f"the model does not know the item {id_text(item)!r}")
         return self._named(*self._search.similar(rows[0], self._k(k), [], self._allowed(allow, deny)))
@@ -206,7 +192,7 @@ class Recommender:
         network = self.learner.network
         if not isinstance(network, SASRecParameters):
             raise InputError(f"a {self.settings.model} model has no attention")
-        rows = self._rows(history, "history", warn=True)[0][-network.config.max_len :]
+        rows = known_rows(self.items, history, "history", warn=True)[0][-network.config.max_len :]
         maps = attention_maps(network, Packed.from_histories([rows], network.config))[:, 0]
         first = maps.shape[-1] - len(rows)
         return Attention(self.items.texts(rows), maps[..., first:, first:].cpu().numpy())
@@ -217,7 +203,9 @@ class Recommender:
 
     def user_vectors(self, histories: Iterable[Items]) -> np.ndarray:
         """[histories, D]. Unknown items are skipped."""
-        rows = Histories.from_lists(self._rows(history, "history", warn=True)[0] for history in histories)
+        rows = Histories.from_lists(
+            known_rows(self.items, history, "history", warn=True)[0] for history in histories
+        )
         return self._search.learner.user_vectors(rows).cpu().numpy()
 
     def export_vectors(self, folder: str | Path, log: Any = None, **options: Any) -> None:
@@ -282,36 +270,9 @@ class Recommender:
     def _k(self, k: int) -> int:
         return min(_positive("k", k), self._model.learner.items)
 
-    def _rows(self, items: Items, what: str, warn: bool) -> tuple[list[int], list[str]]:
-        """The rows of the known items, and the unknown ones."""
-        if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
-            raise InputError(f"the {what} must be a list of item ids, not {items!r:.60}")
-        items = items.tolist() if hasattr(items, "tolist") else list(items)
-        rows = self._model.items.rows(items).tolist()
-        if 0 not in rows:
-            return rows, []
-        unknown = list(dict.fromkeys(id_text(item) for item, row in zip(items, rows, strict=True) if not row))
-        if warn:
-            shown = ", ".join(map(repr, unknown[:5])) + f" and {len(unknown) - 5:,} more" * (len(unknown) > 5)
-            warnings.warn(
-                f"unknown items in the {what} were skipped: {shown}", UnknownItemsWarning, stacklevel=3
-            )
-        return [row for row in rows if row], unknown
-
-    def _denied(self, deny: Items, warn: bool) -> list[int]:
-        """Some unknown items are usual here. If all are, the list was probably misread."""
-        rows, unknown = self._rows(deny, "deny list", warn=False)
-        if warn and unknown and not rows:
-            message = f"nothing is denied: the model knows no item of the deny list, such as {unknown[0]!r}"
-            warnings.warn(message, UnknownItemsWarning, stacklevel=3)
-        return rows
-
     def _allowed(self, allow: Items | None, deny: Items | None, warn: bool = True) -> Tensor | None:
-        mask = None if allow is None else self._search.mask(self._rows(allow, "allow list", warn)[0], True)
-        if deny is not None:
-            rest = self._search.mask(self._denied(deny, warn), False)
-            mask = rest if mask is None else mask & rest
-        return mask
+        mask = allowed_rows(self.items, allow, deny, warn)
+        return None if mask is None else torch.from_numpy(mask).to(self.learner.device)
 
     def _named(
         self, scores: list[float], rows: Any, unknown: Iterable[str] = (), popular: bool = False

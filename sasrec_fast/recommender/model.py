@@ -10,7 +10,11 @@ from torch import Tensor
 
 from ..data import HeldOut, Ids, Log, Split
 from ..data.footprint import Footprint
+from ..errors import InputError
 from ..model.learner import Learner
+from ..model.network import SASRec
+from ..model.sasrec import SASRecLearner
+from ..spec.settings import NETWORK_SETTINGS, Settings
 from ..training.models import make_learner
 
 State = dict[str, Tensor]
@@ -63,6 +67,22 @@ class Model:
     footprint: Footprint | None = None  # None if it was imported, or stored in format 1
     measured: Measured | None = None
     version: str = ""  # follows from its files, once it has some
+
+    @classmethod
+    def around(cls, network: SASRec, items: Ids, counts: Any) -> "Model":
+        config = network.config
+        counts = np.zeros(len(items), np.int64) if counts is None else np.asarray(counts, np.int64)
+        if len(items) != config.items or counts.shape != (config.items,):
+            raise InputError(
+                f"the network has {config.items:,} items, not {len(items):,} ids and {len(counts):,} counts"
+            )
+        settings = Settings(
+            preset="imported",
+            backend=network.requested_backend,
+            device=str(network.device),
+            **{name: getattr(config, name) for name in NETWORK_SETTINGS},
+        )
+        return cls(SASRecLearner(settings, config.items, 0, network), items, np.concatenate([[0], counts]))
 
     def user_rows(self, log: Log) -> np.ndarray:
         users = self.users

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -76,11 +75,6 @@ class Search:
 
     def similar(self, row: int, k: int, exclude: list[int], allowed: Tensor | None) -> Found:
         return self._nearest(self._directions[row, None], self._directions, k, [row, *exclude], allowed)
-
-    def mask(self, rows: list[int], inside: bool) -> Tensor:
-        mask = np.full(self.learner.items + 1, not inside)
-        mask[rows] = inside
-        return torch.from_numpy(mask).to(self.device)
 
     def _nearest(
         self, user: Tensor, table: Tensor, k: int, exclude: list[int], allowed: Tensor | None

@@ -78,7 +78,7 @@ class Checkpoint:
         if not (self.resume and self.path.exists()):
             return None
         notes = read_notes(self.path)
-        if notes.get("version") not in ("1", str(VERSION)):
+        if notes.get("version") != str(VERSION):
             raise InputError(f"{self.path} is not a checkpoint of this version. Train without --resume")
         try:
             run = json.loads(notes["run"])
@@ -88,12 +88,5 @@ class Checkpoint:
         except (ValueError, KeyError, TypeError) as error:
             raise damaged(self.path, error) from error
 
-    def states(self, header: Header) -> dict[str, State]:
-        states: dict[str, State] = {"weights": {}, "optimizer": {}, "best": {}, "average": {}}
-        states |= grouped(read_tensors(self.path))
-        moments = states["optimizer"].get("table_moments")
-        if header.settings.get("lazy_adam") and moments is not None:
-            # Version 1 kept no count of a lazy row's steps, so its rows are taken as up to date.
-            up_to_date = torch.full(moments.shape[1:2], header.progress.step, dtype=torch.int32)
-            states["optimizer"].setdefault("row_steps", up_to_date)
-        return states
+    def states(self) -> dict[str, State]:
+        return {"weights": {}, "optimizer": {}, "best": {}, "average": {}} | grouped(read_tensors(self.path))

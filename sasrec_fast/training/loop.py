@@ -276,7 +276,7 @@ class _Run:
                 f"{self.checkpoint.path} was made from other data, or with other options for reading it. "
                 "Repeat the first command with --resume added, or leave --resume out to start again"
             )
-        states = self.checkpoint.states(header)
+        states = self.checkpoint.states()
         shapes = [{name: t.shape for name, t in state.items()} for state in (self.weights, states["weights"])]
         if shapes[0] != shapes[1]:
             raise InputError(f"the weights in {self.checkpoint.path} do not fit this model")

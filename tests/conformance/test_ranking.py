@@ -5,7 +5,7 @@ import torch
 
 from sasrec_fast.ops.cpu import search as cpu_search
 from sasrec_fast.ops.cpu.backend import CpuBackend
-from sasrec_fast.ops.definition.ranking import MISS
+from sasrec_fast.ops.definition.ranking import MISS, Extras
 from sasrec_fast.spec.packed import Ragged
 
 from .cases import as_lists, cases, config_of, histories_of, learned, small, weights_of
@@ -58,6 +58,29 @@ def test_rank(subject, users, items, dim, k, options):
     targets[4::9] = 0
     inputs = vectors, table, targets, exclude
     assert_identical(subject.backend.rank(*subject.place(inputs)), DEFINITION.backend.rank(*inputs))
+
+
+@pytest.mark.parametrize(("users", "items", "dim", "k"), cases(SIZES, SMALL_SIZES))
+def test_a_bias_and_bonuses_are_added(subject, users, items, dim, k):
+    vectors, table, exclude = ranking_inputs(users, items, dim, spoiled=True)
+    favoured = Ragged.from_lists(
+        as_lists(histories_of([(7 * user + 9) % 31 for user in range(users)], items))
+    )
+    bonuses = torch.randint(-30, 31, favoured.values.shape).float()
+    extras = Extras(torch.randint(-3, 4, (items + 1,)).float(), favoured, bonuses)
+    targets = torch.randint(1, items + 1, (users,), dtype=torch.int32)
+    lucky = (favoured.lengths > 0) & (torch.arange(users) % 2 == 0)
+    targets[lucky] = favoured.values[favoured.starts[lucky]]
+    for op, rest in (("top_k", (k, exclude, None)), ("rank", (targets, exclude))):
+        inputs = vectors, table, *rest, extras
+        found = getattr(subject.backend, op)(*subject.place(inputs))
+        assert_identical(found, getattr(DEFINITION.backend, op)(*inputs))
+
+
+def test_the_definition_adds_them_as_written():
+    extras = Extras(torch.tensor([9.0, 0, 1, 0]), Ragged.from_lists([[3, 1], []]), torch.tensor([5.0, -4]))
+    scores, items = DEFINITION.backend.top_k(torch.ones(2, 1), torch.ones(4, 1), 3, extras=extras)
+    assert (items.tolist(), scores.tolist()) == ([[3, 2, 1], [2, 1, 3]], [[6, 2, -3], [2, 1, 1]])
 
 
 @pytest.mark.parametrize("users", [1, 70])

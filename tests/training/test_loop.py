@@ -7,7 +7,6 @@ import torch
 
 from sasrec_fast import InputError
 from sasrec_fast.data import Histories, Ids, Log, everything, leave_one_out, shop_log
-from sasrec_fast.disk.tensors import read_notes, read_tensors, write_tensors
 from sasrec_fast.evaluation.evaluator import Evaluator, evaluate
 from sasrec_fast.spec.settings import Settings
 from sasrec_fast.training import capacity, loop
@@ -205,23 +204,6 @@ def test_ctrl_c_then_resume_ends_on_the_same_bits(tmp_path, monkeypatch, values)
     assert events[1].done == (1 if "model" in values else 2)
     assert torch.equal(bits(resumed), bits(whole))
     assert outcome.to_dict()["loss"] == expected.to_dict()["loss"]
-
-
-@pytest.mark.parametrize("lazy", [False, True])
-def test_a_checkpoint_of_version_1_resumes(tmp_path, lazy):
-    """It differs in having no count of each lazy row's steps."""
-    path, values = tmp_path / "run", {"lazy_adam": lazy, "eval_every": 0}
-    whole, _ = run(checkpoint=Checkpoint(path, False), **values)
-    tensors = {name: kept for name, kept in read_tensors(path).items() if name != "optimizer/row_steps"}
-    write_tensors(tmp_path / "old", tensors, read_notes(path) | {"version": "1"})
-    old = Checkpoint(tmp_path / "old", True)
-    progress, optimizer = old.header().progress, old.states(old.header())["optimizer"]
-    assert torch.equal(optimizer["table_moments"], tensors["optimizer/table_moments"])
-    assert not lazy or optimizer["row_steps"].unique().tolist() == [progress.step]
-    events = []
-    resumed, _ = run(callbacks=[events.append], checkpoint=old, **values)
-    assert len(events[0].earlier) == len(progress.epochs) > 0
-    assert lazy or torch.equal(bits(resumed), bits(whole))
 
 
 def test_a_checkpoint_of_other_data_or_a_cut_off_one_is_refused(tmp_path):

@@ -49,6 +49,7 @@ namespace {
 using Weights = const std::vector<In>&;
 using GradientArgument = std::tuple<Out, Array<int32_t>, Out>;
 using RaggedArgument = std::tuple<Ids, Bounds, Bounds>;
+using ExtrasArgument = std::tuple<In, RaggedArgument, In>;  // bias, items, bonuses
 using PackedArgument = std::tuple<Ids, Ids, Ids, Ids, In>;  // items, positions, row ids, offsets, key bias
 using TargetsArgument =
     std::tuple<Ids, Ids, RaggedArgument, In, Index>;  // targets, negatives, seen, log Q, count
@@ -309,9 +310,11 @@ void bind_batches(nb::module_& m) {
       unlocked);
 }
 
-Ranker ranker(In users, Weights table, int dim, const RaggedArgument& exclude) {
-  return {users, Parameters(table).table(dim), std::get<0>(exclude), std::get<1>(exclude),
-          std::get<2>(exclude)};
+Ranker ranker(In users, Weights table, int dim, const RaggedArgument& exclude, const ExtrasArgument& extras) {
+  const auto& [excluded, starts, ends] = exclude;
+  const auto& [bias, items, bonuses] = extras;
+  const Table rows = Parameters(table).table(dim);
+  return {users, rows, excluded, starts, ends, {bias, unpack(items, users.size / rows.dim), bonuses}};
 }
 
 }  // namespace
@@ -328,9 +331,9 @@ MODULE(SASREC_MODULE) {
   bind_batches(m);
   m.def(
       "top_k",
-      [](In users, Weights table, int dim, const RaggedArgument& exclude, Index k, Array<const bool> allowed,
-         Ids sketch, Out scores, Array<int32_t> items, int threads) {
-        ranker(users, table, dim, exclude).top_k(k, allowed, sketch, scores, items, threads);
+      [](In users, Weights table, int dim, const RaggedArgument& exclude, const ExtrasArgument& extras,
+         Index k, Array<const bool> allowed, Ids sketch, Out scores, Array<int32_t> items, int threads) {
+        ranker(users, table, dim, exclude, extras).top_k(k, allowed, sketch, scores, items, threads);
       },
       unlocked);
   m.def("sketch_size", [](Weights table, int dim) { return Sketch::size(Parameters(table).table(dim)); });
@@ -340,7 +343,8 @@ MODULE(SASREC_MODULE) {
       unlocked);
   m.def(
       "rank",
-      [](In users, Weights table, int dim, const RaggedArgument& exclude, Ids targets, Array<int32_t> ranks,
-         int threads) { ranker(users, table, dim, exclude).rank(targets, ranks, threads); },
+      [](In users, Weights table, int dim, const RaggedArgument& exclude, const ExtrasArgument& extras,
+         Ids targets, Array<int32_t> ranks,
+         int threads) { ranker(users, table, dim, exclude, extras).rank(targets, ranks, threads); },
       unlocked);
 }

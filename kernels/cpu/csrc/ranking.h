@@ -1,4 +1,4 @@
-// Top-k and rank over the whole catalogue, a block of scores at a time. sasrec_fast/ops/ranking.py defines
+// Top-k and rank over the whole catalogue, a block of scores at a time. ops/definition/ranking.py defines
 // them.
 #pragma once
 
@@ -42,6 +42,19 @@ class Best {
   int k, size = 0;
 };
 
+// What is added to the dot products: a bias for each item, and then each user's bonuses for a few items.
+struct Extras {
+  In bias;
+  Ragged items;
+  In bonuses;  // beside items.values
+
+  template <class Visit>
+  void for_bonuses(Index user, Visit visit) const {
+    for (Index i = items ? items.starts[user] : 0; items && i < items.ends[user]; ++i)
+      visit(items.values[i], bonuses[i]);
+  }
+};
+
 class Ranker {
   static constexpr int BLOCK_ROWS = 96, STRIP_VECTORS = 64 / LANES;
   // A tile of users reads the table once, so a large one keeps a large table from being bound by memory.
@@ -53,16 +66,24 @@ class Ranker {
   Table table;
   Index count;
   Ragged exclude;
+  Extras extras;
 
  public:
-  Ranker(In user_vectors, Table items, Ids excluded, Bounds starts, Bounds ends)
+  Ranker(In user_vectors, Table items, Ids excluded, Bounds starts, Bounds ends, Extras added)
       : users(user_vectors.data),
         table(items),
         count(user_vectors.size / items.dim),
-        exclude(excluded, starts, ends, count) {
+        exclude(excluded, starts, ends, count),
+        extras(added) {
     require(table.rows > 0 && count * table.dim == user_vectors.size && count < INT32_MAX, "the users' size");
     for (Index user = 0; exclude && user < count; ++user) {
       check_ids(exclude.begin(user), exclude.length(user), table.rows, "an excluded item is out of range");
+    }
+    extras.bias.optional(table.rows, "the bias");
+    for (Index user = 0; extras.items && user < count; ++user) {
+      require(extras.items.ends[user] <= extras.bonuses.size, "too few bonuses");
+      check_ids(extras.items.begin(user), extras.items.length(user), table.rows,
+                "a bonus's item is out of range");
     }
   }
 
@@ -116,6 +137,13 @@ class Ranker {
         tile.multiply(square, rows.scalars(), states.from(0, v), {LANES, table.dim, 1});
         for (int lane = 0; lane < LANES; ++lane) own[v][lane] = square[lane][0][lane];
       }
+      for (int t = 0; t < tile.tokens; ++t) {
+        float score = own[t / LANES][t % LANES] + (extras.bias.size ? extras.bias[wanted[t]] : 0);
+        extras.for_bonuses(tile.sources[t], [&](int32_t item, float bonus) {
+          if (item == wanted[t]) score += bonus;
+        });
+        own[t / LANES][t % LANES] = score;
+      }
       Ints* const ahead = tile.arena.zeros<Ints>(tile.vectors);
       for_columns(tile, states, [&](int v, Matrix column, int32_t, int size) {
         Ints found = ahead[v];
@@ -153,21 +181,24 @@ class Ranker {
   void for_columns(const Tile& tile, Matrix states, Body body) const {
     struct Cell {
       int32_t item, token;
+      float bonus;  // -inf for an exclusion
     };
     const Index blocks = divide_up(table.rows - 1, BLOCK_ROWS);
-    const auto for_exclusions = [&](auto visit) {
-      for (int t = 0; exclude && t < tile.tokens; ++t) {
-        for (const int32_t* item = exclude.begin(tile.sources[t]); item < exclude.end(tile.sources[t]);
-             ++item) {
-          if (*item) visit((*item - 1) / BLOCK_ROWS, Cell{*item, t});
-        }
+    const auto for_cells = [&](auto visit) {
+      for (int t = 0; t < tile.tokens; ++t) {
+        const Index user = tile.sources[t];
+        const auto cell = [&](int32_t item, float bonus) {
+          if (item) visit((item - 1) / BLOCK_ROWS, Cell{item, t, bonus});
+        };
+        extras.for_bonuses(user, cell);
+        for (Index i = 0; exclude && i < exclude.length(user); ++i) cell(exclude.begin(user)[i], -INF);
       }
     };
     Index* const starts = tile.arena.zeros<Index>(blocks + 2);
-    for_exclusions([&](Index block, Cell) { ++starts[block + 2]; });
+    for_cells([&](Index block, Cell) { ++starts[block + 2]; });
     std::partial_sum(starts, starts + blocks + 2, starts);
     Cell* const cells = tile.arena.take<Cell>(starts[blocks + 1]);
-    for_exclusions([&](Index block, Cell cell) { cells[starts[block + 1]++] = cell; });
+    for_cells([&](Index block, Cell cell) { cells[starts[block + 1]++] = cell; });
 
     const Matrix scores = Matrix::take(tile.arena, BLOCK_ROWS, STRIP_VECTORS | 1);
     for (Index block = 0; block < blocks; ++block) {
@@ -177,8 +208,12 @@ class Ranker {
       for (int v = 0; v < tile.vectors; v += STRIP_VECTORS) {
         const int vectors = std::min(STRIP_VECTORS, tile.vectors - v);
         tile.multiply(scores, {table[first], table.dim, 1}, states.from(0, v), {rows, table.dim, vectors});
+        for (int row = 0; extras.bias.size && row < rows; ++row) {
+          for (int c = 0; c < vectors; ++c) scores[row][c] += extras.bias[first + row];
+        }
         for (; cell < cells + starts[block + 1] && cell->token < (v + vectors) * LANES; ++cell) {
-          scores.floats(cell->item - first)[cell->token - v * LANES] = -INF;
+          float& score = scores.floats(cell->item - first)[cell->token - v * LANES];
+          score = cell->bonus == -INF ? -INF : score + cell->bonus;
         }
         for (int c = 0; c < vectors; ++c) body(v + c, scores.from(0, c), first, rows);
       }
@@ -201,10 +236,17 @@ class Ranker {
       }
       return lanes;
     };
+    float* added = nullptr;
+    if (extras.bias.size || extras.items) {
+      added = extras.bias.size ? arena.take<float>(table.rows) : arena.zeros<float>(table.rows);
+      std::copy_n(extras.bias.data, extras.bias.size, added);
+      extras.for_bonuses(user, [&](int32_t item, float bonus) { added[item] += bonus; });
+    }
     const Sketch sketch(drawn, users + user * table.dim, table.dim);
     float bar = -INF;
     for_vectors(table.rows - 1, [&](Index skipped, int present) {
-      if (sketch && !eligible(sketch.contenders(skipped / LANES, bar), skipped, present)) return;
+      const Floats extra = added ? load_first(added + skipped + 1, present) : Floats{};
+      if (sketch && !eligible(sketch.contenders(skipped / LANES, extra, bar), skipped, present)) return;
       Floats sums[LANES] = {};
       const float* const rows = table[skipped + 1];
       for_vectors(table.dim, [&](Index f, int n) __attribute__((always_inline)) {
@@ -213,7 +255,7 @@ class Ranker {
           sums[lane] += load_first(rows + Index(std::min(lane, present - 1)) * table.dim + f, n) * state;
         }
       });
-      const Floats scores = sum_each(sums);
+      const Floats scores = sum_each(sums) + extra;
       for (unsigned lanes = eligible(lanes_above(scores, splat(bar)), skipped, present); lanes;
            lanes &= lanes - 1) {
         const int lane = __builtin_ctz(lanes);

@@ -48,8 +48,8 @@ class Sketch {
 
   explicit operator bool() const { return words; }
 
-  // One bit for each item of the group that may score above `bar`.
-  ALWAYS_INLINE unsigned contenders(Index group, float bar) const {
+  // One bit for each item of the group that may score above `bar`, once `extra` is added.
+  ALWAYS_INLINE unsigned contenders(Index group, Floats extra, float bar) const {
     const uint32_t* word = words + group * group_size(dim);
     Floats sums[4] = {Floats(load(word)) * slack};
     for (int f = 0; f < dim; f += 2) {
@@ -60,7 +60,7 @@ class Sketch {
     }
     const Floats most = (sums[0] + sums[1]) + (sums[2] + sums[3]);
     // A bound that is not finite rules nothing out.
-    return lanes_above(most - most == 0 ? most : splat(INF), splat(bar));
+    return lanes_above(most - most == 0 ? most + extra : splat(INF), splat(bar));
   }
 };
 

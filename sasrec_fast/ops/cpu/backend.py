@@ -15,6 +15,7 @@ from ...spec.packed import Batch, Packed, Ragged
 from ..backend import Backend, Searcher
 from ..definition.adam import Adam
 from ..definition.losses import WithGradients, refuse_second_derivative
+from ..definition.ranking import Extras
 from ..native import NativeBackend, Tensors
 from ..step import Stepper, StepSettings
 from ..weights import Weights
@@ -109,15 +110,23 @@ class CpuBackend(NativeBackend):
         k: int,
         exclude: Ragged | None = None,
         allowed: Tensor | None = None,
+        extras: Extras | None = None,
     ) -> tuple[Tensor, Tensor]:
         scores, items = empty(users.shape[0], k), np.empty((users.shape[0], k), np.int32)
-        ranked = _ranked(users, table, exclude)
+        ranked = _ranked(users, table, exclude, extras)
         native().top_k(*ranked, k, flags(allowed), NO_IDS, scores.numpy(), items, threads())
         return scores.to(users.dtype), torch.from_numpy(items)
 
-    def rank(self, users: Tensor, table: Tensor, targets: Tensor, exclude: Ragged | None = None) -> Tensor:
+    def rank(
+        self,
+        users: Tensor,
+        table: Tensor,
+        targets: Tensor,
+        exclude: Ragged | None = None,
+        extras: Extras | None = None,
+    ) -> Tensor:
         ranks = np.empty(users.shape[0], np.int32)
-        native().rank(*_ranked(users, table, exclude), ids(targets), ranks, threads())
+        native().rank(*_ranked(users, table, exclude, extras), ids(targets), ranks, threads())
         return torch.from_numpy(ranks)
 
     def pack(self, histories: Ragged, config: SASRecConfig, first_row: int = 0) -> Packed:
@@ -192,8 +201,10 @@ def _in_place(weights: Weights, config: SASRecConfig) -> bool:
     return all(tensor.dtype == torch.float32 and tensor.is_contiguous() for tensor in tensors)
 
 
-def _ranked(users: Tensor, table: Tensor, exclude: Ragged | None) -> tuple[Any, ...]:
-    return floats(users), [floats(table)], table.shape[1], ragged(exclude)
+def _ranked(users: Tensor, table: Tensor, exclude: Ragged | None, extras: Extras | None) -> tuple[Any, ...]:
+    bias, items, bonuses = extras or (None, None, None)
+    added = floats(bias), ragged(items), floats(bonuses)
+    return floats(users), [floats(table)], table.shape[1], ragged(exclude), added
 
 
 def _scoring(

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.cpu.arrays import NO_IDS, flags, floats
+from ...kernels.cpu.arrays import NO_FLOATS, NO_IDS, NO_ROWS, flags, floats
 from ...kernels.cpu.loader import native
 from ...spec.config import SASRecConfig
 from ..backend import Backend, Searcher
@@ -41,7 +41,7 @@ class CpuSearcher(Searcher):
         if self._sketched:
             self._renew_sketch(table)
         scores, items = np.empty(k, np.float32), np.empty(k, np.int32)
-        wanted = _one_row(exclude), k, flags(allowed)
+        wanted = _one_row(exclude), (NO_FLOATS, NO_ROWS, NO_FLOATS), k, flags(allowed)
         native().top_k(user, table, config.dim, *wanted, self.sketch, scores, items, 1)
         found = np.count_nonzero(items)
         return scores[:found].tolist(), items[:found].tolist()

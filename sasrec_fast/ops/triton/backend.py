@@ -12,6 +12,7 @@ from ...spec.packed import Batch, Packed, Ragged
 from ..backend import Backend, fall_back
 from ..choice import constant_when_compiled
 from ..definition.adam import Adam
+from ..definition.ranking import Extras
 from ..native import IMPLEMENTED, kernels
 from ..step import Stepper, StepSettings
 from ..weights import Affine, FfnWeights, Weights
@@ -116,14 +117,23 @@ class TritonBackend(Backend):
         k: int,
         exclude: Ragged | None = None,
         allowed: Tensor | None = None,
+        extras: Extras | None = None,
     ) -> tuple[Tensor, Tensor]:
-        if min(k, len(table)) > _MOST_FOUND or not self._trusts("top_k", users, table):
-            return _TORCH.top_k(users, table, k, exclude, allowed)
+        if extras or min(k, len(table)) > _MOST_FOUND or not self._trusts("top_k", users, table):
+            return _TORCH.top_k(users, table, k, exclude, allowed, extras)
         return kernels("gpu").top_k(users.detach(), table.detach(), k, exclude, allowed)
 
-    def rank(self, users: Tensor, table: Tensor, targets: Tensor, exclude: Ragged | None = None) -> Tensor:
-        trusted = self._trusts("rank", users, table)
-        return (kernels("gpu") if trusted else _TORCH).rank(users.detach(), table.detach(), targets, exclude)
+    def rank(
+        self,
+        users: Tensor,
+        table: Tensor,
+        targets: Tensor,
+        exclude: Ragged | None = None,
+        extras: Extras | None = None,
+    ) -> Tensor:
+        if extras or not self._trusts("rank", users, table):
+            return _TORCH.rank(users, table, targets, exclude, extras)
+        return kernels("gpu").rank(users.detach(), table.detach(), targets, exclude)
 
     def pack(self, histories: Ragged, *rest: Any, **options: Any) -> Packed:
         like = histories.values.new_empty(0, 1, dtype=torch.float32)
