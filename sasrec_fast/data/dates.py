@@ -115,12 +115,10 @@ def is_clock(text: str) -> bool:
     return bool(parts and not parts["before"] and not parts["after"])
 
 
-def is_compact(text: str) -> bool:
-    """Whether the digits spell a year, month, day and time of day, as 20240131093000 does."""
-    return bool(re.fullmatch(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d[0-5]\d[0-5]\d", text))
-
-
-def epoch_unit(value: float) -> str | None:
-    """The unit in which a number is a likely time since 1970, if there is one."""
-    low, high = EPOCH_SECONDS
-    return next((unit for unit, ticks in TICKS.items() if low * ticks <= value <= high * ticks), None)
+def is_moment(text: str) -> bool:
+    """Whether a value could only be a point in time: a date, 20240131093000, or a count since 1970."""
+    if value := number(text):
+        low, high = EPOCH_SECONDS
+        compact = re.fullmatch(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d[0-5]\d[0-5]\d", text)
+        return bool(compact) or any(low * ticks <= value[0] <= high * ticks for ticks in TICKS.values())
+    return len(text) < 80 and bool(moments(text))

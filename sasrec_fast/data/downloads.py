@@ -6,8 +6,8 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..disk.atomic import replacing_file
 from ..errors import InputError
-from .storage import replacing
 
 CACHE_SETTING = "SASREC_FAST_CACHE"
 
@@ -66,9 +66,8 @@ def fetch(download: Download) -> Path:
                 f"{download.url} gave {len(content):,} bytes with MD5 {_md5(content)}, "
                 f"not {download.size:,} with {download.md5}. Nothing was kept: try again"
             )
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            file.write(content)
+        with replacing_file(path) as draft:
+            draft.write_bytes(content)
     except (OSError, http.client.HTTPException) as error:
         raise InputError(
             f"cannot download {download.url}: {error}\n  fetch it another way and save it as {path}, "

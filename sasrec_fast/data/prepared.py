@@ -14,12 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from ..disk.atomic import damaged, replacing_file
+from ..disk.versions import VersionError, check_version
 from ..errors import InputError
 from .histories import Histories, blocks_of, offsets_of
 from .ids import Ids
 from .log import Counts, Dropped, Log, Report
 from .splits import training_lengths
-from .storage import replacing
 
 MAGIC = b"\x89sasrec-fast log"
 VERSION = 1
@@ -71,7 +72,7 @@ def save_prepared(log: Log, path: Path) -> None:
     facts = {"version": VERSION, "sizes": sizes, "fingerprint": log.fingerprint, "report": asdict(log.report)}
     facts["checksum"] = _checksum(_training_items(histories), arrays["times"])
     header = json.dumps(facts).encode()
-    with replacing(path) as file:
+    with replacing_file(path) as draft, draft.open("wb") as file:
         file.write(MAGIC + len(header).to_bytes(8, "little") + header)
         for name, kind in _TYPES.items():
             file.write(bytes(-file.tell() % _ALIGNMENT))
@@ -100,16 +101,12 @@ def load_prepared(path: Path) -> Log:
     end = start + int.from_bytes(mapped[len(MAGIC) : start], "little")
     try:
         facts = json.loads(mapped[start : min(end, 1 << 24)].tobytes())
-        if facts["version"] == VERSION:
-            return _checked_log(mapped, end, facts, path)
+        check_version(path, facts["version"], [VERSION], "run `sasrec-fast prepare` again")
+        return _checked_log(mapped, end, facts, path)
+    except VersionError:
+        raise
     except (ValueError, KeyError, TypeError, IndexError) as error:
-        raise InputError(
-            f"{path} is damaged or cut off ({error}). Run `sasrec-fast prepare` again"
-        ) from error
-    raise InputError(
-        f"{path} is a prepared log of format {facts['version']}, and this version reads format {VERSION}. "
-        "Upgrade sasrec-fast, or run `sasrec-fast prepare` again"
-    )
+        raise damaged(path, error) from error
 
 
 def _checked_log(mapped: np.ndarray, end: int, facts: dict[str, Any], path: Path) -> Log:
@@ -131,17 +128,11 @@ def _checked_log(mapped: np.ndarray, end: int, facts: dict[str, Any], path: Path
     train = Histories(arrays["train_items"], offsets_of(training_lengths(histories)))
     users = Ids.from_buffers(arrays["user_utf8"], arrays["user_offsets"], first=0)
     items = Ids.from_buffers(arrays["item_utf8"], arrays["item_offsets"])
-    log = Log(
-        histories,
-        users,
-        items,
-        arrays["times"] if len(arrays["times"]) else None,
-        Report(**report),
-        stored_train=train,
-    )
+    times = arrays["times"] if len(arrays["times"]) else None
+    log = Log(histories, users, items, times, Report(**report), stored_train=train)
     if log.fingerprint != facts["fingerprint"]:
         raise ValueError("its contents do not match its fingerprint")
-    if "checksum" in facts and facts["checksum"] != _checksum([train.items], arrays["times"]):
+    if facts["checksum"] != _checksum([train.items], arrays["times"]):
         raise ValueError("its times or training events do not match their checksum")
     if len(users) != len(histories) or len(arrays["times"]) not in (0, histories.events):
         raise ValueError("its arrays disagree in size")

@@ -128,6 +128,6 @@ def _read(source: Any, options: ReadOptions, storage: Storage, trained: Ids | No
                 raise InputError(f"{source.report.source} has been read already, so {flag} comes too late")
         return filtered(source, options, storage)
 
-    from .reading.reader import read_events
+    from .reading.events import read_events
 
     return filtered(read_events(source, options, storage, trained), options, storage)

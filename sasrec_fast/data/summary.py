@@ -12,11 +12,7 @@ from .log import Log
 def summarize(log: Log) -> dict[str, Any]:
     """What `inspect --json` prints."""
     report, lengths = log.report, log.histories.lengths
-    span = (
-        None
-        if log.times is None
-        else [show_time(log, int(end)) for end in (log.times.min(), log.times.max())]
-    )
+    ends = () if log.times is None else (log.times.min(), log.times.max())
     return {
         "events": log.histories.events,
         "users": len(log.users),
@@ -27,7 +23,7 @@ def summarize(log: Log) -> dict[str, Any]:
         "users_too_short_to_evaluate": int((lengths < 3).sum()),
         "repeat_share": log.histories.repeat_share(),
         "tied_share": report.tied_share,
-        "time_span": span,
+        "time_span": [show_time(log, int(end)) for end in ends] or None,
         "source": report.source,
         "format": report.format,
         "columns": report.columns,

@@ -1,1 +1,1 @@
-"""Atomic writes, locks and tensor files."""
+"""Atomic writes, locks, tensor files and format versions."""

@@ -49,7 +49,9 @@ def test_guests_are_learnt_from_but_get_no_lists(model, orders, tmp_path):
 @pytest.mark.parametrize("flag", ["--items", "--deny-file"])
 def test_the_encoding_reaches_items_files_and_lists(flag, model, tmp_path):
     path = tmp_path / "file"
-    path.write_text("item,title\nджем,Повидло\n" if flag == "--items" else "чай\n7\n", "cp1251")
+    path.write_text(
+        "\n".join(["item,title", "джем,Повидло"] if flag == "--items" else ["чай", "7"]), "cp1251"
+    )
     refused = call("recommend", model, flag, path)
     assert refused.exit_code and "--encoding" in refused.stderr
     last = answer("recommend", model, flag, path, *NAMED)["items"][-1:]

@@ -50,7 +50,7 @@ def test_filters_and_other_catalogues_do_not_use_the_stored_training_events(stor
 
 def test_format_1_stays_readable(write, by_user):
     header = (
-        b'{"version": 1, "fingerprint": "ff90199575b1bbc3c456238b4900d968", '
+        b'{"version": 1, "checksum": 2337085335, "fingerprint": "ff90199575b1bbc3c456238b4900d968", '
         b'"sizes": {"offsets": 2, "items": 3, "train_items": 1, "times": 0, '
         b'"user_offsets": 2, "user_utf8": 1, "item_offsets": 3, "item_utf8": 2}, '
         b'"report": {"source": "a.csv", "dropped": [], "steps": [], "notes": []}}'
@@ -75,7 +75,7 @@ def test_format_1_stays_readable(write, by_user):
         (lambda content: content[:-1], "cut off"),
         (lambda content: content[:30], "cut off"),
         (lambda content: content[:-1] + b"x", "fingerprint"),
-        (lambda content: content.replace(b'"version": 1', b'"version": 2'), "format 2"),
+        (lambda content: content.replace(b'"version": 1', b'"version": 2'), "format version 2"),
     ],
 )
 def test_damage_is_noticed(damage, message, stored):

@@ -45,7 +45,7 @@ class Part:
     """One file, on its own or in a folder or an archive. It can be read any number of times."""
 
     name: str
-    open_raw: Callable[[], IO[bytes]]
+    open_raw: Callable[[], IO[Any]]
     partition: dict[str, str] = field(default_factory=dict)  # the values in its folders' names
     sheet: str | None = None  # where its path went on into a workbook
 
@@ -83,7 +83,7 @@ def find_parts(path: Path, stack: ExitStack, ledger: Ledger) -> list[Part]:
             shutil.copyfileobj(
                 sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb")), out
             )
-        return [Part(str(path), partial(_open, copy))]
+        return [Part(str(path), partial(open, copy, "rb"))]
     if path.is_dir():
         names = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
         return [
@@ -92,7 +92,7 @@ def find_parts(path: Path, stack: ExitStack, ledger: Ledger) -> list[Part]:
             for part in find_parts(path / name, stack, ledger)
         ]
     file = next((place for place in (path, *path.parents) if place.is_file()), path)
-    whole = Part(str(file), partial(_open, file))
+    whole = Part(str(file), partial(open, file, "rb"))
     if file.is_file() and file != path and whole.is_workbook():
         return [replace(whole, sheet=path.relative_to(file).as_posix())]
     if file.is_file() and whole.head(4) in (b"PK\x03\x04", b"PK\x05\x06") and not whole.is_workbook():
@@ -102,24 +102,18 @@ def find_parts(path: Path, stack: ExitStack, ledger: Ledger) -> list[Part]:
     return [whole]
 
 
-def _open(path: Path) -> IO[bytes]:
-    return path.open("rb")
-
-
 def _members(path: Path, inside: str, stack: ExitStack, ledger: Ledger) -> list[Part]:
     try:
         archive = stack.enter_context(zipfile.ZipFile(path))
+        names = [entry.filename for entry in archive.infolist() if not entry.is_dir()]
+        names = [name for name in names if inside == "." or PurePosixPath(name).is_relative_to(inside)]
+        chosen = [inside] if inside in names else _choose(path / inside, names, ledger)
+        for name in chosen:
+            archive.open(name).close()
+    except RuntimeError as error:  # it needs a password, or a method that zipfile lacks
+        raise InputError(f"cannot unpack {path}: {error}. Unpack it first") from error
     except _DAMAGE as error:
         raise InputError(f"{path} is damaged or cut off: {error}") from error
-    names = [entry.filename for entry in archive.infolist() if not entry.is_dir()]
-    if any(entry.flag_bits & 1 for entry in archive.infolist()):
-        raise InputError(f"{path} needs a password. Unpack it first")
-    names = [name for name in names if inside == "." or PurePosixPath(name).is_relative_to(inside)]
-    chosen = [inside] if inside in names else _choose(path / inside, names, ledger)
-    try:
-        archive.open(chosen[0]).close()
-    except (NotImplementedError, *_DAMAGE) as error:
-        raise InputError(f"cannot unpack {path}: {error}") from error
     return [Part(f"{path}/{name}", partial(archive.open, name), _partition(name)) for name in chosen]
 
 
@@ -156,12 +150,19 @@ class Text:
     """A part that holds text."""
 
     part: Part
-    encoding: str | None
+    encoding: str | None = None
+    unit: str = "line"
 
-    def blocks(self, size: int | None = None) -> Iterator[tuple[int, bytes]]:
-        """The number of the first line, and whole lines in UTF-8 that each end in a line feed."""
-        name, line = self.part.name, 1
+    @property
+    def place(self) -> str:
+        return f"{self.part.name}, {self.unit}"
+
+    def blocks(self, skip: int = 0, size: int | None = None) -> Iterator[tuple[int, bytes]]:
+        """After `skip` lines: a line's number, and from it whole UTF-8 lines that end in a line feed."""
+        name, line = self.part.name, skip + 1
         with self.part.open() as stream, decoded(stream, name, self.encoding) as text:
+            for _ in range(skip):
+                text.readline()
             while start := text.read(size or BLOCK_BYTES):
                 rest = text.readline(LONGEST_LINE)
                 if len(rest) == LONGEST_LINE:
@@ -177,7 +178,7 @@ class Text:
             raise InputError(f"{self.part.name} is a tar archive. Unpack it, and give the file or the folder")
         lines: list[str] = []
         size = 0
-        for _, block in self.blocks(SAMPLE_BYTES):
+        for _, block in self.blocks(size=SAMPLE_BYTES):
             lines += block.decode().split("\n")[:-1]
             size += len(block)
             if size > SAMPLE_BYTES // 2 and len(lines) > 20:

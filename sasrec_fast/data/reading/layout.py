@@ -7,9 +7,10 @@ from collections import Counter
 from ...errors import InputError
 from .. import dates
 from ..options import ReadOptions
-from .columns import is_moment, roles_named
-from .delimited import DECORATION, Dialect, Rows
+from .delimited import Rows
+from .dialect import DECORATION, Dialect
 from .files import Text
+from .names import roles_named
 from .sequences import BETWEEN_ITEMS, SEQUENCES, open_sequences
 from .source import SAMPLE_ROWS, Ledger, Source
 from .values import MISSING
@@ -74,7 +75,7 @@ def open_delimited(
     has_header = header is not None or (like is not None and like.has_header and names == like.names)
     between = {**_DELIMITERS, " ": "spaces"}.get(dialect.delimiter, repr(dialect.delimiter))
     layout = f"separated by {between}" + ("" if has_header else ", no header")
-    return Source(name, layout, names, sample, table.chunks, has_header, dialect.delimiter)
+    return Source(name, layout, names, sample, table.chunks, has_header)
 
 
 def _unwritten_names(rows: list[tuple[int, list[str]]], like: Source | None) -> list[str]:
@@ -105,12 +106,8 @@ def _find_delimiter(lines: list[str], options: ReadOptions) -> str:
             if named or len(several) >= len(rows) / 2:
                 evenness = round(share * len(several) / max(len(rows), 1), 1)
                 # Commas and bars turn up in each other's cells, so the one that makes more columns wins.
-                scores[delimiter] = (
-                    named,
-                    delimiter != " ",
-                    evenness,
-                    width if delimiter in ",|" else math.inf,
-                )
+                columns = width if delimiter in ",|" else math.inf
+                scores[delimiter] = (named, delimiter != " ", evenness, columns)
     return max(scores, key=scores.__getitem__, default=",")
 
 
@@ -137,7 +134,7 @@ def _find_header(rows: list[tuple[int, list[str]]], options: ReadOptions) -> int
     width = _usual_width(rows)[0]
 
     def is_value(cell: str) -> bool:
-        return bool(dates.number(cell) or is_moment(cell))
+        return bool(dates.number(cell) or dates.is_moment(cell))
 
     worded = [index for index, (_, cells) in enumerate(rows[:_TITLE_ROWS]) if not any(map(is_value, cells))]
     named = {index: roles_named(rows[index][1], options) for index in worded}
@@ -164,7 +161,7 @@ def _find_header(rows: list[tuple[int, list[str]]], options: ReadOptions) -> int
 def _stands_apart(rows: list[tuple[int, list[str]]], sequences: bool) -> bool:
     """Whether a first row of words lacks what the rows below share: digits, "@", a case, or repeats."""
     first, below = rows[0][1], [cells for _, cells in rows[1:]]
-    if len(first) < 2 or any(re.search(r"^[\W\d]+$|@", cell) or is_moment(cell) for cell in first):
+    if len(first) < 2 or any(re.search(r"^[\W\d]+$|@", cell) or dates.is_moment(cell) for cell in first):
         return False
     traits = (re.compile(r"\d").search, re.compile("@").search, str.islower, str.isupper)
     unlike, alone = [], []
@@ -195,7 +192,10 @@ def _one_user_a_line(lines: list[str], like: Source | None) -> bool:
     bare = not any(re.search("[,;|]|::", line) for line in lines)
     if len(widths) < 3 and not (bare and min(widths) >= 3 and max(widths) >= 6 - len(widths)):
         return False
-    if sum(len(cells) <= 8 and any(map(is_moment, cells[2:])) for cells in rows[:50]) >= len(rows[:50]) / 2:
+    if (
+        sum(len(cells) <= 8 and any(map(dates.is_moment, cells[2:])) for cells in rows[:50])
+        >= len(rows[:50]) / 2
+    ):
         return False
     for delimiter in _DELIMITERS:  # a table whose cells hold spaces or commas
         table = Dialect(delimiter).rows(lines[:300])

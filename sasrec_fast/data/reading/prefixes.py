@@ -1,7 +1,6 @@
 """RecBole's rows of prefixes, in which an item stands beside the items before it: 1 | 1 2 | 3."""
 
 import re
-from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -22,13 +21,10 @@ class Prefixes:
         """Each row's item becomes the list of what the row adds to its user's history."""
         if "history" not in chunk.columns:
             return chunk
-        columns = dict(chunk.columns)
-        users, items = (as_text(columns[role], role).to_pylist() for role in ("user", "item"))
-        added = list(map(self._added, users, columns.pop("history").to_pylist(), items))
-        columns["item"] = pa.array(added, pa.list_(pa.string()))
-        rows = np.flatnonzero(list(map(len, added)))
-        columns = {role: column.take(rows) for role, column in columns.items()}
-        return replace(chunk, columns=columns, numbers=np.asarray(chunk.numbers)[rows])
+        users, items = (as_text(chunk.columns[role], role).to_pylist() for role in ("user", "item"))
+        added = list(map(self._added, users, chunk.columns.pop("history").to_pylist(), items))
+        chunk = chunk.with_columns({"item": pa.array(added, pa.list_(pa.string()))})
+        return chunk.take(np.flatnonzero(list(map(len, added))))
 
     def _added(self, user: str, cell: object, item: str) -> list[str]:
         if as_read(user) in self.trained:

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .delimited import DECORATION, Dialect, body
+from .dialect import DECORATION, Dialect
 from .files import Text
-from .source import Chunk, Ledger, Source
+from .source import Chunk, Ledger, Roles, Source
 
 BETWEEN_ITEMS = r"[\s,;\[\]\"]+"
 SEQUENCES = "one user a line"
@@ -22,21 +22,21 @@ def open_sequences(text: Text, lines: list[str], skip: int, delimiter: str | Non
     """`lines` are the first of the file, and `delimiter` is the user's, if they gave one."""
     split = _splitter(lines[skip : skip + 300], delimiter)
 
-    def chunks(wanted: dict[str, int]) -> Iterator[Chunk]:
-        place = f"{text.part.name}, line"
-        for line, block in body(text, skip):
+    def chunks(roles: Roles) -> Iterator[Chunk]:
+        for line, block in text.blocks(skip):
             words = split(block.decode())
             for row in np.flatnonzero(words.is_null()).tolist():
-                ledger.broken(f"{place} {line + row}", "a quote is not closed")
+                ledger.broken(f"{text.place} {line + row}", "a quote is not closed")
             words = words.fill_null([""])
-            users = pc.utf8_rtrim(pc.list_element(words, 0), ":")
-            items = pc.list_slice(words, 1)
+            users, items = pc.utf8_rtrim(pc.list_element(words, 0), ":"), pc.list_slice(words, 1)
             owners = pc.list_parent_indices(items).to_numpy()
             for row in np.flatnonzero(np.bincount(owners, minlength=len(words)) == 0).tolist():
                 if not DECORATION.match(users[row].as_py()):
-                    ledger.drop("no item", 1, f"{place} {line + row}")
+                    ledger.drop("no item", 1, f"{text.place} {line + row}")
             both = [users.take(owners), items.flatten()]
-            yield Chunk({role: both[index] for role, index in wanted.items()}, place, owners + line)
+            yield Chunk(
+                {role: both[column.index] for role, column in roles.items()}, text.place, owners + line
+            )
 
     first = split("".join(line + "\n" for line in lines[skip : skip + 300])).drop_null().to_pylist()
     pairs = [(words[0], item.strip()) for words in first for item in words[1:]]
@@ -77,6 +77,6 @@ def _cells(dialect: Dialect, block: str) -> pa.Array:
     """Empty cells at the end of a line are padding."""
     block = dialect.prepare(block.encode()).decode()
     lines = [line.rstrip(dialect.character + " ") for line in block.split("\n")[:-1]]
-    if '"' not in block:
+    if not any(quote in block for quote in dialect.quotes):
         return pc.split_pattern(pa.array(lines), dialect.character)
-    return pa.array([next(dialect.records([line or " "]))[1] for line in lines], pa.list_(pa.string()))
+    return pa.array([next(dialect.records(line + "\n"))[1] for line in lines], pa.list_(pa.string()))

@@ -1,7 +1,10 @@
 """What every format gives the reader, and the account of rows that are left out."""
 
-from collections.abc import Callable, Iterable, Iterator
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -9,37 +12,38 @@ import pyarrow.compute as pc
 
 from ...errors import InputError
 from ..log import Dropped
+from .values import MISSING
 
 SAMPLE_ROWS = 5000
 
 
-class Reread(Exception):
-    """A late row showed that the earlier ones were read in the wrong order of day and month."""
+@lru_cache(4096)
+def simplified(name: str) -> str:
+    """ "User ID", "userId" and RecBole's "user_id:token" are all "userid"."""
+    name = re.sub(r":(token|float)(_seq)?$|\s*[(\[].*[)\]]$", "", name.strip()[:200].lower())
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
-    def __init__(self, date_orders: list[str]) -> None:
-        self.date_orders = date_orders
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    index: int
+    name: str  # "1", "2", ... where there is no header
+    sample: list[str]  # the first values, as text
+    constant: str | None = None  # of a column that stands only in a folder's name
+
+    @cached_property
+    def present(self) -> list[str]:
+        return [value for value in self.sample if value not in MISSING]
+
+    def is_called(self, pattern: str) -> bool:
+        return bool(re.fullmatch(pattern, simplified(self.name)))
+
+    def mostly(self, test: Callable[[str], object]) -> bool:
+        values = self.present[:200]
+        return bool(values) and sum(bool(test(value)) for value in values) >= 0.6 * len(values)
 
 
-class Ledger:
-    """Counts what is dropped and keeps notes, for the report."""
-
-    def __init__(self, skip_bad_rows: bool = False, notes: Iterable[str] = ()) -> None:
-        self.skip_bad_rows = skip_bad_rows
-        self.dropped: dict[str, Dropped] = {}
-        self.notes = list(notes)
-
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
-
-    def drop(self, reason: str, rows: int, first: str) -> None:
-        before = self.dropped.get(reason, Dropped(reason, 0, first))
-        self.dropped[reason] = Dropped(reason, before.rows + rows, before.first)
-
-    def broken(self, where: str, problem: str, rows: int = 1, remedy: str = "mend it") -> None:
-        if not self.skip_bad_rows:
-            raise InputError(f"{where}: {problem}\n  {remedy}, or drop such rows with --skip-bad-rows")
-        self.drop("broken", rows, f"{where}: {problem}")
+Roles = dict[str, Column]  # by "user", "item", "time" and so on
 
 
 @dataclass(frozen=True)
@@ -48,14 +52,25 @@ class Chunk:
 
     columns: dict[str, pa.Array]
     place: str  # such as "events.csv, line"
-    numbers: range | np.ndarray | list[int]
+    numbers: np.ndarray
 
     def where(self, row: int) -> str:
         return f"{self.place} {self.numbers[row]}"
 
+    def with_columns(self, columns: Mapping[str, pa.Array]) -> "Chunk":
+        return replace(self, columns={**self.columns, **columns})
+
+    def take(self, rows: np.ndarray) -> "Chunk":
+        columns = {role: column.take(rows) for role, column in self.columns.items()}
+        return Chunk(columns, self.place, self.numbers[rows])
+
+    def without(self, rows: np.ndarray) -> "Chunk":
+        return self.take(np.flatnonzero(~rows)) if rows.any() else self
+
     def spread(self) -> "Chunk":
         """A row that holds a list of items becomes one row for each. An empty list gives a row with none."""
-        lists = {role: column for role, column in self.columns.items() if is_list(column.type)}
+        listed = pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray
+        lists = {role: column for role, column in self.columns.items() if isinstance(column, listed)}
         if "item" not in lists:
             return self
         lengths = pc.list_value_length(lists["item"]).fill_null(0).to_numpy()
@@ -69,11 +84,7 @@ class Chunk:
             role: column.flatten().take(places) if role in lists else column.take(owners)
             for role, column in self.columns.items()
         }
-        return Chunk(columns, self.place, np.asarray(self.numbers)[owners])
-
-
-def is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+        return Chunk(columns, self.place, self.numbers[owners])
 
 
 @dataclass(frozen=True)
@@ -82,24 +93,54 @@ class Source:
 
     name: str
     format: str
-    names: list[str]  # "1", "2", ... where there is no header
-    sample: list[list[str]]  # the first values of each column, as text
-    chunks: Callable[[dict[str, int]], Iterator[Chunk]] = field(repr=False)  # from each role's column
+    names: list[str]
+    samples: list[list[str]]
+    read: Callable[[Roles], Iterator[Chunk]]
     has_header: bool = True
-    delimiter: str = ""
-    from_folders: tuple[int, ...] = ()  # the columns that stand only in the names of folders
+    partition: Mapping[str, str] = field(default_factory=dict)  # the values in its folders' names
 
-    def with_constants(self, values: dict[str, str]) -> "Source":
-        """With a column for each of a partition's values that it lacks."""
-        values = {name: value for name, value in values.items() if name not in self.names}
-        own, names = len(self.names), [*self.names, *values]
+    @cached_property
+    def columns(self) -> list[Column]:
+        columns = [Column(index, name, self.samples[index]) for index, name in enumerate(self.names)]
+        for name, value in self.partition.items():
+            if name not in self.names:
+                columns.append(Column(len(columns), name, [value] * len(self.samples[0]), value))
+        return columns
 
-        def chunks(wanted: dict[str, int]) -> Iterator[Chunk]:
-            constants = {role: values[names[index]] for role, index in wanted.items() if index >= own}
-            for chunk in self.chunks({role: index for role, index in wanted.items() if index < own}):
-                added = {role: pa.repeat(value, len(chunk.numbers)) for role, value in constants.items()}
-                yield replace(chunk, columns=chunk.columns | added)
+    def chunks(self, roles: Roles) -> Iterator[Chunk]:
+        own = {role: column for role, column in roles.items() if column.constant is None}
+        for chunk in self.read(own):
+            added = {role: pa.repeat(roles[role].constant, len(chunk.numbers)) for role in roles.keys() - own}
+            yield chunk.with_columns(added)
 
-        sample = self.sample + [[value] * len(self.sample[0]) for value in values.values()]
-        added = tuple(range(own, len(names)))
-        return replace(self, names=names, sample=sample, chunks=chunks, from_folders=added)
+
+def listing(columns: Iterable[Column]) -> str:
+    return ", ".join(column.name[:60] for column in columns)
+
+
+@dataclass
+class Ledger:
+    """Counts what is dropped and keeps notes, for the report."""
+
+    skip_bad_rows: bool = False
+    dropped: dict[str, Dropped] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def drop(self, reason: str, rows: int, first: str) -> None:
+        before = self.dropped.get(reason, Dropped(reason, 0, first))
+        self.dropped[reason] = Dropped(reason, before.rows + rows, before.first)
+
+    def without(self, chunk: Chunk, rows: np.ndarray, reason: str) -> Chunk:
+        """Drops and counts the rows that a mask picks."""
+        if rows.any():
+            self.drop(reason, int(rows.sum()), chunk.where(int(rows.argmax())))
+        return chunk.without(rows)
+
+    def broken(self, where: str, problem: str, rows: int = 1, remedy: str = "mend it") -> None:
+        if not self.skip_bad_rows:
+            raise InputError(f"{where}: {problem}\n  {remedy}, or drop such rows with --skip-bad-rows")
+        self.drop("broken", rows, f"{where}: {problem}")

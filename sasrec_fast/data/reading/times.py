@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
@@ -14,77 +14,74 @@ import pyarrow.compute as pc
 from ...errors import InputError
 from .. import dates
 from ..options import ReadOptions
-from .source import Chunk, Ledger, Reread
+from .source import Chunk, Ledger
 from .values import as_text, flags, is_missing
 
 UNREADABLE, NUMBER, DATE, CLOCK, ABSENT = range(5)
 _KIND_NAMES = {NUMBER: "numbers", DATE: "dates", CLOCK: "times of day"}
+# Dates are seconds since 1970, and clocks seconds since midnight. Where the order of day and month is still
+# open, a date's `day` is its number in `TimeColumn.open_days`, and its midnight is added later.
+_TIME = np.dtype([("kind", np.int8), ("whole", np.int64), ("billionths", np.int32), ("day", np.int32)])
+Time = tuple[int, int, int, int]
+_NO_TIME = (UNREADABLE, 0, 0, 0)
 
 
-@dataclass
-class Times:
-    """Dates are seconds since 1970, and clocks seconds since midnight."""
-
-    kinds: np.ndarray
-    whole: np.ndarray  # int64
-    billionths: np.ndarray  # int32
-
-    @classmethod
-    def of(cls, kind: int, whole: np.ndarray, billionths: np.ndarray | None = None) -> "Times":
-        billionths = np.zeros(len(whole), np.int32) if billionths is None else billionths.astype(np.int32)
-        return cls(np.full(len(whole), kind, np.int8), whole.astype(np.int64), billionths)
-
-    def fill(self, rows: np.ndarray, other: "Times") -> None:
-        self.kinds[rows], self.whole[rows], self.billionths[rows] = other.kinds, other.whole, other.billionths
+def _times(kind: int, whole: np.ndarray, billionths: Any = 0) -> np.ndarray:
+    times = np.zeros(len(whole), _TIME)
+    times["kind"], times["whole"], times["billionths"] = kind, whole, billionths
+    return times
 
 
 class TimeColumn:
     """Reads one column chunk by chunk, and learns on the way whether days or months come first."""
 
-    def __init__(self, name: str, options: ReadOptions, ledger: Ledger, orders: list[str] | None) -> None:
-        self.name, self.pattern, self.ledger = name, options.time_format, ledger
+    def __init__(self, role: str, name: str, options: ReadOptions, ledger: Ledger) -> None:
+        self.role, self.name, self.ledger = role, name, ledger
+        self.pattern = options.time_format if role == "time" else None
         self.kind: int | None = None
-        # The orders that no date has ruled out. Dates are read in the first of them.
-        self.orders = orders or (list(dates.ORDERS) if options.date_order == "auto" else [options.date_order])
-        self.doubts: dict[frozenset[str], str] = {}  # for two orders, a date that they read differently
+        self.orders = [order for order in dates.ORDERS if options.date_order in ("auto", order)]  # still left
+        self.open_days: dict[tuple[str, str], int] = {}
 
-    def read(self, column: pa.Array, chunk: Chunk, wanted: np.ndarray) -> tuple[Times, np.ndarray]:
-        """The times, and which of the wanted rows have one. The others are reported."""
+    def parsed(self, chunk: Chunk) -> Chunk:
+        """The rows that have a time, with this column as records of `_TIME`. The others are reported."""
+        column = chunk.columns[self.role]
         times = self._typed(column)
-        if times is None:
-            column = as_text(column, self.name)
-            times = self._text(column if wanted.all() else pc.if_else(wanted, column, ""))
+        times = self._text(as_text(column, self.name)) if times is None else times
+        kinds = times["kind"].copy()
         if self.kind is None:
-            counts = np.bincount(times.kinds[wanted], minlength=5)[[NUMBER, DATE, CLOCK]]
+            counts = np.bincount(kinds, minlength=5)[[NUMBER, DATE, CLOCK]]
             self.kind = NUMBER + int(counts.argmax()) if counts.any() else None
-        absent, good = wanted & (times.kinds == ABSENT), wanted & (times.kinds == self.kind)
-        if absent.any():
-            self.ledger.drop("no time", int(absent.sum()), chunk.where(int(absent.argmax())))
-        if len(bad := np.flatnonzero(wanted & ~absent & ~good)):
-            others = f", whose other values are {_KIND_NAMES[self.kind]}" if self.kind else ""
-            value = str(column[int(bad[0])].as_py())[:80]
-            clue = (
-                f" in the order {_spelt(self.orders[0])}"
-                if len(self.orders) == 1 and self.kind == DATE
-                else ""
-            )
-            problem = f"cannot read {value!r} as a time in the column {self.name!r}{others}{clue}"
-            self.ledger.broken(chunk.where(int(bad[0])), problem, len(bad), "mend it, give --time-format")
-        return times, good
+        absent = kinds == ABSENT
+        if (bad := ~absent & (kinds != self.kind)).any():
+            value = str(column[int(bad.argmax())].as_py())[:80]
+            problem = f"cannot read {value!r} as a time in the column {self.name!r}"
+            if self.kind:
+                problem += f", whose other values are {_KIND_NAMES[self.kind]}"
+            if self.kind == DATE and len(self.orders) == 1:
+                problem += f" in the order {_spelt(self.orders[0])}"
+            where = chunk.where(int(bad.argmax()))
+            self.ledger.broken(where, problem, int(bad.sum()), "mend it, give --time-format")
+        return self.ledger.without(
+            chunk.with_columns({self.role: times}).without(bad), absent[~bad], "no time"
+        )
 
-    def finish(self, source: str) -> None:
-        """Refuses to guess where the whole column has left day and month open."""
-        doubt = next((text for pair, text in self.doubts.items() if pair <= set(self.orders)), None)
-        if doubt:
-            choices = " or ".join(f"--date-order {order}" for order in self.orders)
-            raise InputError(
-                f"{source}: the date {doubt!r} in the column {self.name!r} is ambiguous, and no other "
-                f"date shows which part is the day and which the month.\n  say which with {choices}"
-            )
-        if self.doubts or len(self.orders) == 1:
+    def open_midnights(self, source: str) -> np.ndarray:
+        """By `day`. Refuses to guess where the whole column has left day and month open."""
+        starts = [0]
+        for before, after in self.open_days:
+            readings = {dates.midnights(before, after)[order] for order in self.orders}
+            if len(readings) > 1:
+                choices = " or ".join(f"--date-order {order}" for order in self.orders)
+                raise InputError(
+                    f"{source}: the date {before.strip()!r} in the column {self.name!r} is ambiguous, and no "
+                    f"other date shows which part is the day and which the month.\n  say which with {choices}"
+                )
+            starts += readings
+        if self.open_days or len(self.orders) == 1:
             self.ledger.note(f"dates are read as {_spelt(self.orders[0])}")
+        return np.array(starts, np.int64)
 
-    def _typed(self, column: pa.Array) -> Times | None:
+    def _typed(self, column: pa.Array) -> np.ndarray | None:
         kind = column.type
         if self.pattern and not pa.types.is_temporal(kind):
             return None
@@ -93,104 +90,89 @@ class TimeColumn:
         if pa.types.is_timestamp(kind) or pa.types.is_duration(kind):
             ticks = dates.TICKS[kind.unit]
             whole, rest = np.divmod(column.cast(pa.int64()).fill_null(0).to_numpy(), ticks)
-            times = Times.of(
+            times = _times(
                 DATE if pa.types.is_timestamp(kind) else NUMBER, whole, rest * (dates.NANOS // ticks)
             )
         elif pa.types.is_signed_integer(kind):
-            times = Times.of(NUMBER, column.fill_null(0).to_numpy())
+            times = _times(NUMBER, column.fill_null(0).to_numpy())
         elif pa.types.is_floating(kind):
             values = column.to_numpy(zero_copy_only=False).astype(np.float64)
             if kind != pa.float64() and (np.abs(values) > 2**24).any():
                 self.ledger.note(f"the column {self.name!r} is {kind}, too coarse to tell close times apart")
             usable = np.abs(values) < 2.0**63
             whole, rest = np.divmod(np.where(usable, values, 0), 1)
-            times = Times.of(NUMBER, whole, np.minimum(np.rint(rest * dates.NANOS), dates.NANOS - 1))
-            times.kinds[~usable] = UNREADABLE
+            times = _times(NUMBER, whole, np.minimum(np.rint(rest * dates.NANOS), dates.NANOS - 1))
+            times["kind"][~usable] = UNREADABLE
         else:
             return None
-        times.kinds[flags(column.is_null(nan_is_null=True))] = ABSENT
+        times["kind"][flags(column.is_null(nan_is_null=True))] = ABSENT
         return times
 
-    def _text(self, text: pa.Array) -> Times:
-        if not self.pattern and (times := self._uniform(text)):
+    def _text(self, text: pa.Array) -> np.ndarray:
+        if not self.pattern and (times := self._uniform(text)) is not None:
             return times
-        times = Times.of(ABSENT, np.zeros(len(text), np.int64))
-        rows = np.flatnonzero(~is_missing(text))
-        if not len(rows):
+        present = ~is_missing(text)
+        if not present.all():
+            times = _times(ABSENT, np.zeros(len(text)))
+            times[present] = self._text(text.filter(present))
             return times
-        text = text.take(rows)
-        if self.pattern:
-            times.fill(rows, _each_distinct(text, self._by_pattern))
-        else:
-            times.fill(rows, self._uniform(text) or self._mixed(text))
-        return times
+        return _each_distinct(text, self._by_pattern) if self.pattern else self._mixed(text)
 
-    def _uniform(self, text: pa.Array) -> Times | None:
+    def _uniform(self, text: pa.Array) -> np.ndarray | None:
         """The spellings that Arrow converts at once: integers, decimals and ISO 8601."""
-        if flags(pc.ascii_is_decimal(text)).all():
-            return self._cast(text, pa.int64())
-        if not pc.min(pc.binary_length(text)).as_py():
+        digits = flags(pc.ascii_is_decimal(text)).all()
+        if not digits and not pc.min(pc.binary_length(text)).as_py():
             return None
-        if times := self._cast(text, pa.timestamp("ns")) or self._cast(text, pa.timestamp("ns", "UTC")):
-            return times
+        for kind in [pa.int64()] if digits else [pa.timestamp("ns"), pa.timestamp("ns", "UTC")]:
+            with suppress(pa.ArrowInvalid):
+                text[:1].cast(kind)  # Arrow goes on after a failure, slowly, so one value is tried first
+                return self._typed(text.cast(kind))
         parts = pc.extract_regex(text, r"^(?P<whole>\d{1,18})(?:\.(?P<fraction>\d*))?$")
         if parts.null_count:
             return None
-        return Times.of(NUMBER, parts.field(0).cast(pa.int64()).to_numpy(), _billionths(parts.field(1)))
+        return _times(NUMBER, parts.field(0).cast(pa.int64()).to_numpy(), _billionths(parts.field(1)))
 
-    def _cast(self, text: pa.Array, kind: pa.DataType) -> Times | None:
-        try:
-            text[:1].cast(kind)  # Arrow goes on after a failure, slowly, so one value is tried first
-            return self._typed(text.cast(kind))
-        except pa.ArrowInvalid:
-            return None
-
-    def _mixed(self, text: pa.Array) -> Times:
+    def _mixed(self, text: pa.Array) -> np.ndarray:
         """Dates and clocks are parsed apart, since each has few distinct values."""
-        times = Times.of(UNREADABLE, np.zeros(len(text), np.int64))
         parts = pc.extract_regex(text, dates.AROUND_CLOCK)
-        timed = flags(parts.is_valid())
-        if not timed.all():
-            times.fill(np.flatnonzero(~timed), _each_distinct(text.filter(~timed), self._without_clock))
-        if timed.any():
-            before, clock, fraction, half, after = parts.filter(timed).flatten()
-            days = _each_distinct(pc.binary_join_element_wise(before, after, "\n"), self._around_clock)
-            clocks = _each_distinct(pc.binary_join_element_wise(clock, half, ""), _clock)
-            kinds = np.where(clocks.kinds == UNREADABLE, UNREADABLE, days.kinds)
-            times.fill(np.flatnonzero(timed), Times(kinds, days.whole + clocks.whole, _billionths(fraction)))
+        timed, times = flags(parts.is_valid()), np.zeros(len(text), _TIME)
+        times[~timed] = _each_distinct(text.filter(~timed), self._without_clock)
+        before, clock, fraction, half, after = parts.filter(timed).flatten()
+        days = _each_distinct(pc.binary_join_element_wise(before, after, "\n"), self._around_clock)
+        clocks = _each_distinct(pc.binary_join_element_wise(clock, half, ""), _clock)
+        days["kind"][clocks["kind"] == UNREADABLE] = UNREADABLE
+        days["whole"] += clocks["whole"]
+        days["billionths"] = _billionths(fraction)
+        times[timed] = days
         return times
 
-    def _without_clock(self, text: str) -> tuple[int, int, int]:
+    def _without_clock(self, text: str) -> Time:
         if number := dates.number(text):
-            return NUMBER, *number
+            return NUMBER, *number, 0
         if compact := re.fullmatch(r"(\d{8})[T_ -](\d\d)(\d\d)(\d\d)(.*)", text):
             moment = dates.moments("{} {}:{}:{}{}".format(*compact.groups())).get("ymd")
-            return (UNREADABLE, 0, 0) if moment is None else (DATE, *divmod(moment, dates.NANOS))
+            return _NO_TIME if moment is None else (DATE, *divmod(moment, dates.NANOS), 0)
         return self._date(text, "")
 
-    def _around_clock(self, text: str) -> tuple[int, int, int]:
-        return (CLOCK, 0, 0) if text == "\n" else self._date(*text.split("\n"))
+    def _around_clock(self, text: str) -> Time:
+        return (CLOCK, 0, 0, 0) if text == "\n" else self._date(*text.split("\n"))
 
-    def _date(self, before: str, after: str) -> tuple[int, int, int]:
+    def _date(self, before: str, after: str) -> Time:
         starts = dates.midnights(before, after)
-        left = [order for order in self.orders if order in starts]
-        if not left:
-            return UNREADABLE, 0, 0
-        if left[0] != self.orders[0] and any(self.orders[0] in pair for pair in self.doubts):
-            raise Reread(date_orders=left)
+        if not (left := [order for order in self.orders if order in starts]):
+            return _NO_TIME
         self.orders = left
-        for one, other in ((0, 1), (0, 2), (1, 2)):
-            if other < len(left) and starts[left[one]] != starts[left[other]]:
-                self.doubts.setdefault(frozenset((left[one], left[other])), before.strip())
-        return DATE, starts[left[0]], 0
+        if len({starts[order] for order in left}) == 1:
+            return DATE, starts[left[0]], 0, 0
+        return DATE, 0, 0, self.open_days.setdefault((before, after), len(self.open_days) + 1)
 
-    def _by_pattern(self, text: str) -> tuple[int, int, int]:
+    def _by_pattern(self, text: str) -> Time:
         try:
             moment = datetime.strptime(text, self.pattern or "")
         except (ValueError, re.error):
-            return UNREADABLE, 0, 0
+            return _NO_TIME
         whole = moment.replace(microsecond=0, tzinfo=moment.tzinfo or UTC).timestamp()
-        return DATE, int(whole), moment.microsecond * 1000
+        return DATE, int(whole), moment.microsecond * 1000, 0
 
 
 def _spelt(order: str) -> str:
@@ -198,16 +180,15 @@ def _spelt(order: str) -> str:
 
 
 @lru_cache(1 << 18)
-def _clock(text: str) -> tuple[int, int, int]:
+def _clock(text: str) -> Time:
     seconds = dates.clock_seconds(text)
-    return (UNREADABLE, 0, 0) if seconds is None else (CLOCK, seconds, 0)
+    return _NO_TIME if seconds is None else (CLOCK, seconds, 0, 0)
 
 
 def _billionths(digits: pa.Array) -> np.ndarray:
     return pc.ascii_rpad(pc.utf8_slice_codeunits(digits, 0, 9), 9, "0").cast(pa.int32()).to_numpy()
 
 
-def _each_distinct(text: pa.Array, parse: Callable[[str], Any]) -> Times:
+def _each_distinct(text: pa.Array, parse: Callable[[str], Time]) -> np.ndarray:
     coded = text.dictionary_encode()
-    parsed = np.array([parse(value) for value in coded.dictionary.to_pylist()], np.int64)
-    return Times(*parsed[coded.indices.to_numpy()].T)
+    return np.array([parse(value) for value in coded.dictionary.to_pylist()], _TIME).take(coded.indices)

@@ -56,7 +56,7 @@ def _as_texts(part: Part, given: str | None) -> dict[str, Text]:
     except calamine.CalamineError as error:
         raise InputError(f"{part.name} is damaged, or is not a workbook: {error}") from error
     return {
-        name: Text(Part(f"{part.name}/{name}", partial(io.BytesIO, content), part.partition), None)
+        name: Text(Part(f"{part.name}/{name}", partial(io.BytesIO, content), part.partition))
         for name, content in sheets.items()
         if content
     }
