@@ -75,10 +75,7 @@ class Ids:
     @classmethod
     def numbered(cls, count: int, prefix: str = "", first: int = 1) -> "Ids":
         """The ids "1" to `count`, each after `prefix`."""
-        text = "".join(f"{prefix}{number}" for number in range(1, count + 1))
-        digits = np.searchsorted(10 ** np.arange(19), np.arange(1, count + 1), side="right")
-        lengths = digits + len(prefix.encode())
-        return cls.from_buffers(np.frombuffer(text.encode(), np.uint8), offsets_of(lengths), first)
+        return cls((f"{prefix}{number}" for number in range(1, count + 1)), first)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

@@ -1,1 +1,1 @@
-"""Atomic writes, locks, tensor files and format versions."""
+"""Atomic writes, tensor files and format versions."""

@@ -16,6 +16,7 @@ from ..data import Ids
 from ..data.footprint import Footprint
 from ..disk.atomic import damaged, read_json, replacing_folder, write_json
 from ..disk.tensors import grouped, read_tensors, ungrouped, write_tensors
+from ..disk.versions import check_version
 from ..errors import InputError
 from ..model.learner import Learner
 from ..spec.settings import MACHINE_SETTINGS
@@ -177,11 +178,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     manifest = read_json(folder / MANIFEST)
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise InputError(f"{folder} is not a sasrec-fast model: its {MANIFEST} is another program's")
-    if manifest.get("version") not in (1, VERSION):
-        raise InputError(
-            f"{folder} has format version {manifest.get('version')!r}, and sasrec-fast {__version__} reads "
-            f"up to version {VERSION}. Upgrade sasrec-fast"
-        )
+    check_version(folder, manifest.get("version"), [1, VERSION])
     return manifest
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..data import Split
 from ..disk.atomic import damaged, replacing_file
 from ..disk.tensors import grouped, read_notes, read_tensors, ungrouped, write_tensors
-from ..errors import InputError
+from ..disk.versions import check_version
 from .events import Epoch
 
 VERSION = 2
@@ -78,8 +78,7 @@ class Checkpoint:
         if not (self.resume and self.path.exists()):
             return None
         notes = read_notes(self.path)
-        if notes.get("version") != str(VERSION):
-            raise InputError(f"{self.path} is not a checkpoint of this version. Train without --resume")
+        check_version(self.path, notes.get("version"), [str(VERSION)], "train without --resume")
         try:
             run = json.loads(notes["run"])
             progress = Progress(**run.pop("progress"))

@@ -64,6 +64,7 @@ def test_rows_that_lack_something_are_counted(load, block_sizes):
         (b"", "is empty"),
         (b"\xef\xbb\xbf \n", "is empty"),
         (b"user,item\n", "has no rows"),
+        (b"user,item,InvoiceDate\n", "has no rows"),
         (b"user,item,time\nu,a,\n", "--time-col none"),
         (b"a\nb\n", "one column"),
         (gzip.compress(GOOD.encode())[:-9], "damaged or cut off"),
@@ -118,3 +119,12 @@ def test_mangled_files_load_or_are_refused_but_never_crash(original, load):
             log = load(bytes(content), skip_bad_rows=chance.random() < 0.5)
             log.histories.check(len(log.items))
             assert log.histories.lengths.min() > 0
+
+
+def test_lines_are_counted_past_cells_that_hold_line_breaks(load, block_sizes):
+    log = load("user,item,note\n" + 'u,a,"one\n""two""\nthree"\n' * 9 + ",b,\n" + 'u,c,"x\ny"\n')
+    assert (log.histories.events, log.report.dropped[0].first.split()[-1]) == (10, "29")
+
+
+def test_a_long_cell_is_no_broken_row(read):
+    assert read(f'user,item,note\nu,a,"{"x" * 200_000}"\nu,"b" c,\n') == {"u": ["a", '"b" c']}

@@ -51,7 +51,8 @@ class Coder:
 
     def _tidied(self, ledger: Ledger) -> pa.Array:
         known, texts = self.known, respelt(self.known)
-        rounded = known.filter(pc.match_substring_regex(known, r"^\d[.,]\d+E\+\d\d$"))
+        powers = known.filter(pc.match_substring(known, "E+"))
+        rounded = powers.filter(pc.match_substring_regex(powers, r"^\d[.,]\d+E\+\d\d$"))
         if len(rounded):
             ledger.note(f"the {self.name} {rounded[0]} looks rounded by a spreadsheet: ids may have merged")
         if (floats := flags(pc.and_(pc.not_equal(known, texts), pc.string_is_ascii(known)))).any():

@@ -74,11 +74,11 @@ class Dialect:
         return [(start, cells) for start, cells in rows if any(cells)]
 
     def for_arrow(self, block: bytes) -> dict[str, str | bool] | None:
-        """The options, if any, under which Arrow gives the same cells, and one row for each line."""
+        """The options, if any, under which Arrow gives the same cells."""
         if not any(quote.encode() in block for quote in self.quotes):
             return {"quote_char": False}
         escaped, mark = b'\\"' in block, rf"\x{ord(self.character):02x}"
-        inside, ends = (r'[^"\n\\]|\\"', rf"{mark}\n\\") if escaped else (r'[^"\n]|""', rf"{mark}\n")
+        inside, ends = (r'[^"\n\\]|\\"', rf"{mark}\n\\") if escaped else (r'[^"]|""', rf"{mark}\n")
         cell = rf'"(?:{inside})*" *|[^"{ends}]*| *=?[^ ="{ends}][^{ends}]*'
         plain = pc.match_substring_regex(
             pa.scalar(block, pa.large_binary()), rf"\A(?:(?:{cell})[{mark}\n])*\z"

@@ -14,6 +14,7 @@ from .times import DATE, TimeColumn
 # A number's form is the unit in which it counts from 1970, or the digits in which it spells a date.
 Form = str | int
 _WIDTHS = (6, 8, 10, 12, 14, 17)  # from a month, 202402, to a millisecond
+_FORMS: tuple[Form, ...] = (*TICKS, *_WIDTHS)
 _FIELDS = ((6, 1, 12), (8, 1, 31), (10, 0, 24), (12, 0, 59), (14, 0, 60))  # where each ends, and its range
 
 
@@ -47,7 +48,7 @@ class Moments:
             self.scale *= 1000
         self.count += len(whole)
         self.largest = max(self.largest, -int(whole.min()), int(whole.max()) + 1)
-        for form in () if self.column.kind == DATE else (*TICKS, *_WIDTHS):
+        for form in () if self.column.kind == DATE else _FORMS:
             self.forms[form] += int(np.count_nonzero(_has_form(whole, form)))
 
     def settle(self, source: str, ledger: Ledger) -> None:

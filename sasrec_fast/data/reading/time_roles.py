@@ -49,7 +49,7 @@ def _is_time(column: Column) -> bool:
     """For a column with no usual name. Numbers need a hint in the name: ids and durations are numbers too."""
     if column.is_called(_NOT_EVENT_TIME):
         return False
-    if not column.mostly(dates.number):
+    if column.sample and not column.mostly(dates.number):
         return column.mostly(dates.is_moment)
     hinted = column.is_called(_TIME_WORD) and column.mostly(dates.is_moment)
     return hinted or column.is_called(".*(date|timestamp)")

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import InputError
-from ..ids import PADDING, as_read
+from ..ids import GUEST, PADDING, as_read
 
 # What programs write for "no value". The words may also be names: of a country, a band or a bread.
 MARKS = frozenset(("", "\\N", "#N/A", "<NA>", "(null)"))
@@ -54,7 +54,8 @@ def _float_text(values: np.ndarray, name: str) -> pa.Array:
 
 def respelt(ids: pa.Array) -> pa.Array:
     """Trimmed ids in their one spelling. The same array, if none can have another."""
-    odd = flags(pc.match_substring_regex(ids, r"^[^ ].*[^[:ascii:]]|^[^[:ascii:]]|^-?\d+[.,]0+$"))
+    decimal = flags(pc.match_substring(ids, ".0")) | flags(pc.match_substring(ids, ",0"))
+    odd = (decimal | ~flags(pc.string_is_ascii(ids))) & ~flags(pc.starts_with(ids, GUEST))
     if not odd.any():
         return ids
     spellings = pa.array(map(as_read, ids.filter(odd).to_pylist()), ids.type)
