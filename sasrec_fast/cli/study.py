@@ -111,7 +111,12 @@ def command(
     limits = dict(map(_limit, epochs))
     flags |= {"epochs": limits.pop("", None), "model_epochs": limits}
     options = StudyOptions(
-        preset=preset, settings=settings, train=not no_train, grid=dict(map(_axis, grid)), **flags
+        encoding=data_flags.reading.encoding,
+        preset=preset,
+        settings=settings,
+        train=not no_train,
+        grid=dict(map(_axis, grid)),
+        **flags,
     )
     from ..studies.result import Table
     from ..studies.runner import run_study

@@ -128,7 +128,8 @@ class Categories:
     """Attention between a few categories, and between two disjoint sets of their most popular items."""
 
     def __init__(self, lab: Lab) -> None:
-        info, ids = read_items(lab.options.items), lab.split.log.items.tolist()
+        info = read_items(lab.options.items, encoding=lab.options.encoding)
+        ids = lab.split.log.items.tolist()
         having = [info.categories.get(item, ()) for item in ids]
         counts = Counter(name for names in having for name in names)
         if len(counts) < 2:

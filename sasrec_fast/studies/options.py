@@ -49,6 +49,7 @@ class StudyOptions:
     full: bool = False
     memory_limit: float | None = None  # GB
     items: str | None = None
+    encoding: str | None = None  # of the items file
     categories: tuple[str, ...] = ()
     trials: int | None = None
 
