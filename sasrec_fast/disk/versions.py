@@ -12,7 +12,8 @@ class VersionError(InputError):
 
 def check_version(path: Path, found: object, readable: Sequence[object], otherwise: str = "") -> None:
     if found not in readable:
+        known = " or ".join(map(str, readable))
         raise VersionError(
-            f"{path} has format version {found}, and this sasrec-fast reads up to version {readable[-1]}. "
+            f"{path} has format version {found}, and this sasrec-fast reads version {known}. "
             f"Upgrade sasrec-fast{otherwise and ', or '}{otherwise}"
         )

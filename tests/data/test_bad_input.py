@@ -5,6 +5,7 @@ import random
 import pytest
 
 from sasrec_fast.data import read_log
+from sasrec_fast.data.reading.dialect import Dialect
 from sasrec_fast.errors import InputError
 
 GOOD = "user,item,time\n" + "u,a,1\n" * 8
@@ -128,3 +129,32 @@ def test_lines_are_counted_past_cells_that_hold_line_breaks(load, block_sizes):
 
 def test_a_long_cell_is_no_broken_row(read):
     assert read(f'user,item,note\nu,a,"{"x" * 200_000}"\nu,"b" c,\n') == {"u": ["a", '"b" c']}
+
+
+def test_arrow_and_the_dialect_give_the_same_log(load, by_user, monkeypatch):
+    cells = [
+        "a",
+        '"b"',
+        '"c,d"',
+        '"e\nf"',
+        '"g""h"',
+        '5"',
+        r'"i\"j"',
+        "k\\",
+        '"l" m',
+        ' "n"',
+        '="0"',
+        '"',
+        "",
+    ]
+    chance = random.Random(0)
+    rows = (["u,{},{}\n".format(*chance.choices(cells, k=2)) for _ in range(2)] for _ in range(150))
+    contents = ["user,item,note\nv,a,\n" + "".join(pair) + ",z,\n" for pair in rows]
+
+    def results():
+        logs = (load(content, skip_bad_rows=True) for content in contents)
+        return [(by_user(log), log.report.dropped) for log in logs]
+
+    quick = results()
+    monkeypatch.setattr(Dialect, "for_arrow", lambda *_: None)
+    assert quick == results()

@@ -39,7 +39,7 @@ class Rows:
     def _quickly(self, block: bytes, line: int, roles: Roles) -> tuple[Chunk, bytes] | None:
         """The rows, and the text that is held back."""
         table, held = self._table(block, roles), b""
-        starts = np.arange(0 if table is None else len(table))
+        numbers: range | np.ndarray = range(line, line + len(table or ()))
         if table is None or (b'"' in block and len(table) != block.count(b"\n")):  # line breaks in cells
             data = np.frombuffer(block, np.uint8)
             breaks, quotes = np.flatnonzero(data == ord("\n")), np.flatnonzero(data == ord('"'))
@@ -47,14 +47,16 @@ class Rows:
             if table is None and len(ends) and 1 < len(breaks) - ends[-1] < _LONGEST_CELL:
                 cut = breaks[ends[-1]] + 1
                 table, held = self._table(block[:cut], roles), block[cut:]
-            if table is None or len(table) != len(ends):
+            before = data[quotes[::2] - 1]  # an inch mark opens no cell, and would spoil the count
+            paired = np.isin(before, list(b'\n"' + self.dialect.character.encode())).all()
+            if table is None or len(table) != len(ends) or not paired:
                 return None
             ids = (table[str(index)] for index in _ids(roles))
             if any(pc.any(pc.match_substring(column, "\n")).as_py() for column in ids):
                 return None
-            starts = np.r_[0, ends[:-1] + 1]
+            numbers = line + np.r_[0, ends[:-1] + 1]
         arrays = {role: table[str(column.index)].combine_chunks() for role, column in roles.items()}
-        return Chunk(arrays, self.text.place, line + starts), held
+        return Chunk(arrays, self.text.place, numbers), held
 
     def _table(self, block: bytes, roles: Roles) -> pa.Table | None:
         if (quoting := self.dialect.for_arrow(block)) is None:

@@ -108,4 +108,4 @@ def _quickly(block: bytes, keys: dict[str, str], example: Record, place: str, li
     except pa.ArrowInvalid:
         return None
     columns = {role: table[key].combine_chunks() for role, key in keys.items()}
-    return Chunk(columns, place, np.arange(line, line + lines)) if len(table) == lines else None
+    return Chunk(columns, place, range(line, line + lines)) if len(table) == lines else None

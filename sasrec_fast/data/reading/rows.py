@@ -65,7 +65,7 @@ class Sieve:
         if not self.names["user"].isdigit():  # as it is with no header
             again = pc.and_(*(pc.equal(chunk.columns[role], self.names[role]) for role in IDS))
             chunk = self.ledger.without(chunk, flags(again), "the header again")
-        long = np.maximum(*(pc.binary_length(chunk.columns[role]).to_numpy() for role in IDS)) > LONGEST_ID
+        long = np.logical_or(*(pc.binary_length(chunk.columns[role]).to_numpy() > LONGEST_ID for role in IDS))
         if long.any():
             problem = f"an id is longer than the limit, {LONGEST_ID} bytes"
             self.ledger.broken(chunk.where(int(long.argmax())), problem, int(long.sum()))

@@ -52,7 +52,7 @@ class Chunk:
 
     columns: dict[str, pa.Array]
     place: str  # such as "events.csv, line"
-    numbers: np.ndarray
+    numbers: range | np.ndarray
 
     def where(self, row: int) -> str:
         return f"{self.place} {self.numbers[row]}"
@@ -62,7 +62,10 @@ class Chunk:
 
     def take(self, rows: np.ndarray) -> "Chunk":
         columns = {role: column.take(rows) for role, column in self.columns.items()}
-        return Chunk(columns, self.place, self.numbers[rows])
+        return Chunk(columns, self.place, self._numbers(rows))
+
+    def _numbers(self, rows: np.ndarray) -> np.ndarray:
+        return self.numbers.start + rows if isinstance(self.numbers, range) else self.numbers[rows]
 
     def without(self, rows: np.ndarray) -> "Chunk":
         return self.take(np.flatnonzero(~rows)) if rows.any() else self
@@ -84,7 +87,7 @@ class Chunk:
             role: column.flatten().take(places) if role in lists else column.take(owners)
             for role, column in self.columns.items()
         }
-        return Chunk(columns, self.place, self.numbers[owners])
+        return Chunk(columns, self.place, self._numbers(owners))
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,7 @@ def _source(
             columns = {
                 role: column.combine_chunks() for role, column in zip(roles, table.columns, strict=True)
             }
-            yield Chunk(columns, f"{name}, row", np.arange(row, row + len(table)))
+            yield Chunk(columns, f"{name}, row", range(row, row + len(table)))
             row += len(table)
 
     return Source(name, format, head.column_names, _sample(head), chunks, header)
