@@ -18,6 +18,7 @@ LAYERS = [
     {"training"},
     {"baselines", "evaluation"},
     {"model"},
+    {"signals"},
     {"ops", "data"},
     {"spec", "disk"},
     {"errors", "version"},

@@ -25,7 +25,7 @@ _SETTINGS: dict[str, Any] = {
 @json_option
 @machine_options
 def command(out: str | None, as_json: bool, backend: str | None, device: str | None) -> None:
-    """Train on a generated shop log, compare the model with popularity, and recommend."""
+    """Train on a generated shop log, compare the model with simple rules, and recommend."""
     from ..data import leave_one_out, shop_log
     from ..recommender import Recommender
     from .progress import ProgressDisplay
@@ -51,7 +51,7 @@ def command(out: str | None, as_json: bool, backend: str | None, device: str | N
         f"\nTrained {report['epochs']} epochs in {report['train_seconds']:.1f} s on the {report['backend']} "
         "back end. Predicting each user's last purchase in the generated log:\n"
     )
-    print_metrics({"SASRec": report["test"], "popularity": report["popularity"]})
+    print_metrics({"SASRec": report["test"], **report["baselines"]})
     for history, found in zip(_HISTORIES, lists, strict=True):
         click.echo(f"\nAfter {', '.join(history)}:")
         print_list(found)

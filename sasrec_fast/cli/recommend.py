@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ import click
 
 from ..data.read import check_outside
 from ..errors import InputError
+from ..spec.settings import SASREC_MODELS
 from .data_options import DataFlags, data_options
 from .options import list_options, listed, load_model, machine_options, seen_option
 from .results import print_list
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 @click.argument("history", nargs=-1, metavar="[ITEM]...")
 @click.option("--data", metavar="DATA", help="Recommend for every user in this log.")
 @click.option("--out", metavar="FILE", help="Write user, rank, item and score to a .csv or .parquet file.")
-@click.option("--explain", is_flag=True, help="Show the past items that the model attended to most.")
+@click.option("--explain", is_flag=True, help="Show each score's parts, and the past items attended to most.")
 @list_options
 @seen_option
 @json_option
@@ -58,15 +60,26 @@ def command(
         _for_everyone(recommender, data, out, as_json, choice | data_flags.given)
         return
     found = recommender.recommend(history, **choice)
+    known = [item for item in history if item not in found.unknown]
+    explained = recommender.explain(known, found.items) if explain else []
     attended = (
-        _attended(recommender, [item for item in history if item not in found.unknown]) if explain else None
+        _attended(recommender, known) if explain and recommender.settings.model in SASREC_MODELS else []
     )
     if out is not None:
         found.write(out)
     if as_json:
-        print_json(found.to_dict() | ({} if attended is None else {"attention": attended}))
+        why = {"explanations": [asdict(each) for each in explained], "attention": attended}
+        print_json(found.to_dict() | (why if explain else {}))
         return
     print_list(found)
+    if explained and known:
+        click.echo("\nEach score is the sum of these parts:")
+        parts = [name.replace("_", " ") for name in explained[0].parts]
+        table = [
+            [each.item, *(f"{part:+.4f}" for part in each.parts.values()), "; ".join(each.reasons)]
+            for each in explained
+        ]
+        print_table(["item", *parts, "why"], table, right=range(1, 1 + len(parts)))
     if attended:
         click.echo("\nAttended to most, as the mean over blocks and heads:")
         rows = [

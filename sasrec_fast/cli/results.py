@@ -1,11 +1,11 @@
 """Metrics and lists as tables."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..spec.settings import PROTOCOLS
+from ..spec.settings import COUNTING_MODELS, PROTOCOLS
 from .terminal import print_table
 
 if TYPE_CHECKING:
@@ -14,27 +14,37 @@ if TYPE_CHECKING:
 
 def print_metrics(named: Mapping[str, dict[str, Any]]) -> None:
     """Each value is an `Evaluation.to_dict()`. Every figure stands beside its protocol."""
-    rows, metrics = [], []
+    results = list(named.items())
+    metrics = list(results[0][1].get("full") or results[0][1]["sampled"])
+    rows = []
     for protocol in PROTOCOLS:
-        for name, result in named.items():
-            if protocol in result:
+        for name, result in results:
+            if protocol in result and (protocol == "full" or not _is_baseline(name)):
                 against = "full catalogue" if protocol == "full" else f"{result['negatives']} sampled"
                 seen = "removed" if result["exclude_seen"] else "kept"
-                metrics = [metric.upper() for metric in result[protocol]]
-                figures = [f"{value:.4f}" for value in result[protocol].values()]
+                figures = [f"{result[protocol][m]:.4f}" if m in result[protocol] else "" for m in metrics]
                 rows.append([name, against, seen, f"{result['users']:,}", *figures])
-    print_table(
-        ["", "ranked against", "seen items", "users", *metrics], rows, right=range(3, 4 + len(metrics))
-    )
-    for name, result in named.items():
-        if result["cases"] != result["users"]:
-            click.echo(f"{name}: means are over {result['cases']:,} targets")
-        if result["unknown_targets"]:
-            click.echo(
-                f"{name}: {result['unknown_targets']:,} targets are unknown to the model, so are misses"
-            )
-        if result["exclude_seen"] and result["seen_targets"] and "popularity" not in name:
-            click.echo(f"{name}: {result['seen_targets']:,} targets are seen items, so are misses")
+    header = ["", "ranked against", "seen items", "users", *map(str.upper, metrics)]
+    print_table(header, rows, right=range(3, len(header)))
+    for name, result in results:
+        for remark in () if _is_baseline(name) else _remarks(result):
+            click.echo(f"{name}: {remark}")
+
+
+def _is_baseline(name: str) -> bool:
+    return name.partition(",")[0] in COUNTING_MODELS
+
+
+def _remarks(result: dict[str, Any]) -> Iterator[str]:
+    if result["cases"] != result["users"]:
+        yield f"means are over {result['cases']:,} targets"
+    if result["unknown_targets"]:
+        yield f"{result['unknown_targets']:,} targets are unknown to the model, so are misses"
+    if result["exclude_seen"] and result["seen_targets"]:
+        yield f"{result['seen_targets']:,} targets are seen items, so are misses"
+    elif all("full" in result.get(kind, {}) for kind in ("repeated", "new")):
+        repeated, new = (result[kind]["full"]["ndcg@10"] for kind in ("repeated", "new"))
+        yield f"NDCG@10 is {repeated:.4f} for items that the user had before, and {new:.4f} for new ones"
 
 
 def print_list(found: "Recommendations", score: str = "score") -> None:

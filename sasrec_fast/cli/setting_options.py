@@ -8,12 +8,13 @@ import click
 
 from ..errors import InputError
 from ..spec.config import LOSSES, PRECISIONS, SAMPLINGS, SCORES, SHARINGS, WIRINGS
-from ..spec.settings import MODELS, PROTOCOLS, SCHEDULES, SETTING_TYPES
+from ..spec.settings import MODELS, PROTOCOLS, SCHEDULES, SETTING_TYPES, SIGNALS
 from ..training.presets import PRESET_NAMES
 from .options import machine_options, seen_option, together
 
 _CHOICES = {
     "model": MODELS,
+    "signals": SIGNALS,
     "wiring": WIRINGS,
     "scores": SCORES,
     "loss": LOSSES,
@@ -33,6 +34,7 @@ _HELP = {
     "validation_users": "Validate on a seeded sample of this size; 0 is everyone.",
     "test_users": "Score test on a seeded sample of this size; 0 is everyone.",
     "refit": "After scoring, learn from the held-out events too.  [default: on for the auto preset]",
+    "signals": "Add counts to the network's scores.  [default: auto for the auto preset]",
     "dim": "The width of item vectors and states.",
     "heads": "Attention heads; they must divide --dim.",
     "blocks": "Attention blocks.",

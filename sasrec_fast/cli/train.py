@@ -76,7 +76,7 @@ def _print_report(report: dict[str, Any], out: str) -> None:
     named = {
         "validation": report["validation"],
         "test": report["test"],
-        "popularity, test": report.get("popularity"),
+        **{f"{name}, test": figures for name, figures in report.get("baselines", {}).items()},
     }
     if scored := {name: result for name, result in named.items() if result}:
         print_metrics(scored)

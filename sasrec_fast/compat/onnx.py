@@ -13,8 +13,10 @@ from ..disk.atomic import replacing_file, write_json
 from ..errors import InputError, require
 from ..model.parameters import SASRecParameters
 from ..model.reference import ReferenceSASRec
+from ..ops.definition.signals import Mix, slots_of
 from ..recommender import Recommender
 from ..recommender.storage import OWN_FILES
+from ..signals.scores import Signals
 
 FORMAT, VERSION = "sasrec-fast onnx", 1
 _OPSET = 18
@@ -27,9 +29,11 @@ class _Scorer(nn.Module):
 
     popularity: Tensor
 
-    def __init__(self, network: ReferenceSASRec, popularity: Tensor, exclude_seen: bool) -> None:
+    def __init__(
+        self, network: ReferenceSASRec, popularity: Tensor, mix: Mix | None, exclude_seen: bool
+    ) -> None:
         super().__init__()
-        self.network, self.exclude_seen = network, exclude_seen
+        self.network, self.mix, self.exclude_seen = network, mix, exclude_seen
         self.register_buffer("popularity", popularity)
 
     def forward(self, histories: Tensor) -> Tensor:
@@ -37,6 +41,9 @@ class _Scorer(nn.Module):
         width = self.network.config.max_len
         window = F.pad(histories, (width, 0))[:, -width:]
         scores = self.network.user_vectors(window) @ self.network.item_vectors().T
+        if mix := self.mix:
+            slots = slots_of(histories, mix.tables)
+            scores = (scores + mix.bias).scatter_add(1, slots.items, slots.bonuses(mix.tables, mix.mixer))
         scores = torch.where(window[:, -1:] != 0, scores, self.popularity)
         hidden = F.pad(histories, (1, 0)) if self.exclude_seen else torch.zeros_like(window[:, :1])
         return scores.scatter(1, hidden, -torch.inf)
@@ -77,15 +84,18 @@ def _scorer(model: Recommender, exclude_seen: bool) -> _Scorer:
     if not isinstance(source, SASRecParameters):
         raise InputError(f"only a SASRec exports to ONNX, not a {model.settings.model}: use --vectors")
     state = {name: tensor.detach().cpu().float() for name, tensor in source.state_dict().items()}
-    if (size := sum(tensor.nbytes for tensor in state.values())) > _LARGEST_BYTES:
+    signals = model.learner.signals
+    mix = Signals(signals.counts, signals.mixer, torch.device("cpu")).mix if signals else None
+    popularity = torch.full((len(model.items) + 1,), -torch.inf)
+    stored = [*state.values(), popularity, *([mix.bias, *mix.tables[:-1]] if mix else [])]
+    if (size := sum(tensor.nbytes for tensor in stored)) > _LARGEST_BYTES:
         raise InputError(f"the model is {size / 1e9:.1f} GB, and an ONNX file holds 2.1 GB: use --vectors")
     with torch.random.fork_rng(devices=[]):
         network = ReferenceSASRec(source.config)
     network.load_state_dict(state, assign=True)
     popular = model.recommend([], len(model.items), warn=False)
-    popularity = torch.full((len(model.items) + 1,), -torch.inf)
     popularity[model.items.rows(popular.items)] = torch.tensor([share for _, share in popular])
-    return _Scorer(network, popularity, exclude_seen).eval()
+    return _Scorer(network, popularity, mix, exclude_seen).eval()
 
 
 def _traced(scorer: _Scorer) -> "torch.onnx.ONNXProgram":

@@ -8,8 +8,8 @@ from .cuts import at_share, show_time
 from .hashing import id_hashes
 from .log import Log
 from .outliers import ordinary_events
-from .splits import Split, held_out, leave_one_out, split_at
-from .visits import last_visit_before
+from .splits import HeldOut, Split, held_out, leave_one_out, split_at
+from .visits import last_visit_before, visits_between
 
 TRAINED_SHARE = 0.9
 FEWEST_CASES = 50  # for validation, and for the test
@@ -31,7 +31,8 @@ def split_for_future(log: Log, targets: str, learnt: np.ndarray | int = 0) -> Sp
         new = histories.with_columns(time=log.times).after(np.asarray(learnt)).columns["time"]
         cut = max(cut, at_share(new, 0.5)) if len(new) else cut
     trained = histories.count_where(log.times < cut)
-    cases = held_out(log, np.maximum(trained, learnt), histories.lengths, targets)
+    starts = np.maximum(trained, learnt)
+    cases = held_out(log, starts, histories.lengths, targets)
     tested = id_hashes(log.users)[cases.users] % np.uint64(2) == 1
     if min(tested.sum(), (~tested).sum()) < FEWEST_CASES or not (trained >= 2).any():
         return _last_visits(log, learnt, f"a cut in time leaves only {len(cases):,} cases")
@@ -39,9 +40,10 @@ def split_for_future(log: Log, targets: str, learnt: np.ndarray | int = 0) -> Sp
         f"by time: {trained.sum():,} training events, and {histories.events - trained.sum():,} from "
         f"{show_time(log, cut)}, whose users are shared between validation and the test"
     )
-    return Split(
-        log, histories.head(trained).known(), cases.select(~tested), cases.select(tested), description
-    )
+    visits = HeldOut(histories, *visits_between(histories, np.maximum(starts, 1), histories.lengths))
+    every_validation = visits.select(np.isin(visits.users, cases.users[~tested]))
+    train = histories.head(trained).known()
+    return Split(log, train, cases.select(~tested), cases.select(tested), description, every_validation)
 
 
 def _cut(times: np.ndarray, share: float) -> int:

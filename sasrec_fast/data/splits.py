@@ -73,6 +73,7 @@ class Split:
     validation: HeldOut
     test: HeldOut
     description: str
+    every_validation: HeldOut | None = None  # all visits of the validation users, where it has one of each
 
     def refit(self) -> "Split":
         """Every event as training data, for the final model."""

@@ -1,5 +1,6 @@
 """Where held-out targets rank: in the whole catalogue (`full`), or among drawn negatives (`sampled`)."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from ..ops.definition.ranking import MISS
 from ..spec.config import Objective, SASRecConfig
 from ..spec.packed import Packed
 from ..spec.settings import PROTOCOLS, checked
-from .metrics import Evaluation
+from .metrics import COVERAGE_AT, Evaluation
 
 # A block holds about this many input events and candidates in all.
 _BLOCK_ENTRIES = 1 << 18
@@ -50,6 +51,7 @@ class Evaluator:
         user_rows: np.ndarray | None = None,
         team: Processes | None = None,
         keep: bool = True,
+        coverage: bool = True,
     ) -> None:
         for protocol in protocols:
             check_choice("protocol", protocol, PROTOCOLS)
@@ -59,7 +61,7 @@ class Evaluator:
             raise InputError("no events are held out to score: leave one out needs users with 3 or more")
         self.held_out, self.protocols, self.exclude_seen = held_out, tuple(protocols), exclude_seen
         self.negatives, self.seed, self.user_rows = negatives, seed, user_rows
-        self.team, self.keep = team, keep
+        self.team, self.keep, self.coverage = team, keep, coverage and "full" in protocols
         self._kept: dict[tuple[int, bool, torch.device], list[_Block]] = {}
 
     @torch.no_grad()
@@ -69,36 +71,48 @@ class Evaluator:
         if self.keep and key not in self._kept:
             self._kept[key] = list(self._blocks(learner, exclude_seen))
         learner.network.eval()
-        backend, table = learner.backend, learner.item_vectors().detach()
-        parts: dict[str, list[np.ndarray]] = {name: [] for name in (*self.protocols, "seen")}
+        table = learner.item_vectors().detach()
+        parts: dict[str, list[np.ndarray]] = {name: [] for name in (*self.protocols, "seen", "listed")}
         for block in self._kept[key] if self.keep else self._blocks(learner, exclude_seen):
-            owners = torch.from_numpy(block.owners).to(learner.device)
-            vectors = learner.user_vectors(block.inputs, block.users)[owners]
-            parts["seen"].append(block.seen)
-            # A history of unknown items alone says nothing, so whatever it ranks first is no prediction.
-            missed = (block.seen & exclude_seen) | (block.inputs.lengths == 0)[block.owners]
-            for protocol in self.protocols:
-                if protocol == "full":
-                    exclude = (
-                        as_ragged(block.inputs).to(learner.device).take(owners) if exclude_seen else None
-                    )
-                    ranks = backend.rank(vectors, table, block.answers, exclude)
-                else:
-                    assert block.candidates is not None
-                    ranks = _rank_first(
-                        backend.sampled_scores(vectors, table, block.candidates), block.candidates
-                    )
-                found = np.where(missed, MISS, ranks.cpu().numpy())
-                parts[protocol].append(found if protocol == "full" else _among_fellows(found, block.owners))
+            for name, found in self._scored(learner, table, block, exclude_seen):
+                parts[name].append(found)
         joined = {name: self._joined(found) for name, found in parts.items()}
+        listed = joined.pop("listed")
         return Evaluation(
             answers=self.held_out.answers,
             seen=joined.pop("seen").astype(bool),
+            coverage=len(np.unique(listed[listed > 0])) / learner.items if self.coverage else math.nan,
             answer_ranks=joined,
             case_users=self.held_out.users,
             exclude_seen=exclude_seen,
             negatives=self.negatives,
         )
+
+    def _scored(
+        self, learner: Learner, table: Tensor, block: _Block, exclude_seen: bool
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        backend, signals = learner.backend, learner.signals
+        owners = torch.from_numpy(block.owners).to(learner.device)
+        inputs = as_ragged(block.inputs).to(learner.device)
+        vectors = learner.user_vectors(block.inputs, block.users)
+        # A history of unknown items alone says nothing, so whatever it ranks first is no prediction.
+        missed = (block.seen & exclude_seen) | (block.inputs.lengths == 0)[block.owners]
+        yield "seen", block.seen
+        if "full" in self.protocols:
+            exclude = inputs if exclude_seen else None
+            extras = signals.extras(backend, inputs) if signals else None
+            of_answers = exclude and exclude.take(owners), extras and extras.take(owners)
+            ranks = backend.rank(vectors[owners], table, block.answers, *of_answers)
+            yield "full", np.where(missed, MISS, ranks.cpu().numpy())
+            if self.coverage:
+                lists = backend.top_k(vectors, table, COVERAGE_AT, exclude, extras=extras)[1]
+                yield "listed", np.unique(lists.cpu().numpy())
+        if (candidates := block.candidates) is not None:
+            scores = backend.sampled_scores(vectors[owners], table, candidates)
+            if signals:
+                scores = scores + signals.at(backend, inputs.take(owners), candidates)
+            ranks = _rank_first(scores, candidates)
+            yield "sampled", _among_fellows(np.where(missed, MISS, ranks.cpu().numpy()), block.owners)
 
     def _joined(self, parts: list[np.ndarray]) -> np.ndarray:
         own = np.concatenate([np.zeros(0, np.int32), *parts]).astype(np.int32)

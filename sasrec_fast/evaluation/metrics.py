@@ -1,7 +1,8 @@
 """The ranks that an evaluation found, and the metrics that follow from them."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..ops.definition.ranking import MISS
 from ..spec.settings import PROTOCOLS
 
 METRICS = ("hr", "ndcg", "mrr")
+COVERAGE_AT = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +29,7 @@ class Evaluation:
     case_users: np.ndarray
     exclude_seen: bool
     negatives: int
+    coverage: float = math.nan  # the share of the catalogue that is in some case's top 10
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "Evaluation":
@@ -39,7 +42,7 @@ class Evaluation:
     def to_tensors(self) -> dict[str, Tensor]:
         parts = {field.name: getattr(self, field.name) for field in fields(self)[2:]} | self.answer_ranks
         parts |= {"items": self.answers.items, "offsets": self.answers.offsets}
-        return {name: torch.tensor(part) for name, part in parts.items()}
+        return {name: torch.from_numpy(np.array(part)) for name, part in parts.items()}
 
     @property
     def cases(self) -> int:
@@ -81,8 +84,26 @@ class Evaluation:
     def metric(self, protocol: str, metric: str) -> float:
         return float(self.values(protocol, metric).mean())
 
-    def to_dict(self, ks: Sequence[int] = (10,)) -> dict[str, Any]:
+    def where(self, chosen: np.ndarray) -> "Evaluation":
+        """As if only the answers that a mask picks were right. Cases that are left with none are dropped."""
+        answers = self.answers.where(chosen)
+        ranks = {protocol: found[chosen] for protocol, found in self.answer_ranks.items()}
+        kept = answers.lengths > 0
+        picked: dict[str, Any] = {"seen": self.seen[chosen], "case_users": self.case_users[kept]}
+        return replace(self, answers=answers.select(kept), answer_ranks=ranks, coverage=math.nan, **picked)
+
+    def figures(self, ks: Sequence[int] = (10,)) -> dict[str, dict[str, float]]:
+        """By protocol. There are none without cases."""
         names = [f"{metric}@{k}" for k in ks for metric in METRICS]
+        protocols = self.answer_ranks if self.cases else ()
+        found = {protocol: {name: self.metric(protocol, name) for name in names} for protocol in protocols}
+        if not math.isnan(self.coverage):
+            found["full"][f"coverage@{COVERAGE_AT}"] = self.coverage
+        return found
+
+    def to_dict(self, ks: Sequence[int] = (10,)) -> dict[str, Any]:
+        """`repeated` has the targets that the user had before, and `new` the others."""
+        kinds = {"repeated": self.where(self.seen), "new": self.where(~self.seen)}
         return {
             "users": self.users,
             "cases": self.cases,
@@ -90,5 +111,6 @@ class Evaluation:
             "negatives": self.negatives,
             "unknown_targets": self.unknown_targets,
             "seen_targets": self.seen_targets,
-            **{protocol: {name: self.metric(protocol, name) for name in names} for protocol in self.ranks},
+            **self.figures(ks),
+            **{name: {"cases": part.cases, **part.figures(ks)} for name, part in kinds.items()},
         }

@@ -13,8 +13,11 @@ from ..data import Histories
 from ..ops.backend import Backend
 from ..ops.choice import choose
 from ..ops.step import Team
+from ..signals.scores import Signals
 from ..spec.packed import Ragged
 from ..spec.settings import Settings
+
+_SIGNALS = "signals:"
 
 
 class Processes(Team, Protocol):
@@ -25,7 +28,7 @@ class Processes(Team, Protocol):
 
 
 class Learner(ABC):
-    """A model with its way of training. An item's score is `user vector . item vector`; a bias is a column.
+    """A model with its way of training. An item's score is `user vector . item vector`, plus any signals.
 
     The trainer seeds torch before it makes a learner and before each epoch. It calls `begin` once, then for
     each epoch `plan_epoch`, and `run_steps` on consecutive pieces. It sets `network.train()` and `.eval()`,
@@ -41,6 +44,7 @@ class Learner(ABC):
 
     # Its state_dict is the stored model. A table's rows for new items are added at its end.
     network: nn.Module
+    signals: Signals | None = None
 
     def __init__(self, settings: Settings, items: int, users: int) -> None:
         """Subclasses make `network`, on `self.device`. Items are rows 1..items, users 0..users - 1."""
@@ -51,6 +55,16 @@ class Learner(ABC):
     def backend(self) -> Backend:
         """What ranks the catalogue."""
         return choose(self.settings.backend, torch.empty(0, dtype=torch.float32, device=self.device))
+
+    def whole_state(self) -> dict[str, Tensor]:
+        """The network's, with the signals' under a prefix."""
+        signals = self.signals.state() if self.signals else {}
+        return self.network.state_dict() | {_SIGNALS + name: tensor for name, tensor in signals.items()}
+
+    def load_whole_state(self, state: Mapping[str, Tensor]) -> None:
+        weights, signals = parted(state)
+        self.network.load_state_dict(weights)
+        self.signals = Signals.from_state(signals, self.items, self.device) if signals else None
 
     @abstractmethod
     def begin(self, train: Histories, team: Team | None = None) -> None:
@@ -97,6 +111,12 @@ class Learner(ABC):
         users = np.full(len(histories), -1) if users is None else users
         blocks = [slice(*block) for block in self.blocks(histories)]
         return torch.cat([self.encode(histories.select(block), users[block]) for block in blocks])
+
+
+def parted(state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """A learner's `whole_state` as the network's and the signals'."""
+    weights = {name: tensor for name, tensor in state.items() if not name.startswith(_SIGNALS)}
+    return weights, {name.removeprefix(_SIGNALS): state[name] for name in state.keys() - weights.keys()}
 
 
 def as_ragged(histories: Histories) -> Ragged:

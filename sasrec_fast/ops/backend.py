@@ -10,9 +10,10 @@ from torch import Tensor
 from ..errors import BackendError
 from ..spec.config import SASRecConfig, Spec
 from ..spec.packed import Ragged
-from .definition import ranking
+from .definition import ranking, signals
 from .definition.network import Network
 from .definition.ranking import Extras
+from .definition.signals import Mix, Mixer, Tables
 from .step import Stepper, StepSettings
 from .weights import Weights
 
@@ -67,15 +68,23 @@ class Backend(Network):
     ) -> Tensor:
         return ranking.rank(users, table, targets, exclude, extras)
 
+    def evidence(self, histories: Ragged, tables: Tables, candidates: Tensor) -> tuple[Tensor, Tensor]:
+        return signals.evidence(histories, tables, candidates)
+
+    def bonuses(self, histories: Ragged, tables: Tables, mixer: Mixer) -> tuple[Ragged, Tensor]:
+        return signals.bonuses(histories, tables, mixer)
+
     def stepper(
         self, weights: Weights, config: SASRecConfig, settings: StepSettings, events: Tensor
     ) -> Stepper:
         """The fastest way this back end has to train."""
         return Stepper(self, weights, config, settings, events)
 
-    def searcher(self, weights: Weights, config: SASRecConfig, table: Tensor) -> "Searcher":
+    def searcher(
+        self, weights: Weights, config: SASRecConfig, table: Tensor, mix: Mix | None = None
+    ) -> "Searcher":
         """For a model that no longer changes: top-k for one history, with the least overhead there is."""
-        return Searcher(self, weights, config, table)
+        return Searcher(self, weights, config, table, mix)
 
 
 def fall_back(lenient: bool, backend: str, cause: str, instead: str = "using slower PyTorch code") -> None:
@@ -88,21 +97,23 @@ def fall_back(lenient: bool, backend: str, cause: str, instead: str = "using slo
 class Searcher:
     """`table` is the model's `item_vectors()`. Safe to call from several threads."""
 
-    def __init__(self, backend: Backend, weights: Weights, config: SASRecConfig, table: Tensor) -> None:
+    def __init__(
+        self, backend: Backend, weights: Weights, config: SASRecConfig, table: Tensor, mix: Mix | None = None
+    ) -> None:
         self.backend, self.weights, self.config, self.table = backend, weights, config, table.detach()
+        self.mix = mix
 
     @torch.no_grad()
     def __call__(
         self, history: list[int], k: int, exclude: list[int], allowed: Tensor | None = None
     ) -> tuple[list[float], list[int]]:
         """Scores and items as `top_k` gives them, less the filler."""
-        device = self.table.device
-        packed = self.backend.pack(Ragged.from_lists([history]).to(device), self.config)
-        user = self.backend.last_hidden(self.weights, self.config, packed)
+        device, mix = self.table.device, self.mix
+        events, excluded = (Ragged.from_lists([rows]).to(device) for rows in (history, exclude))
+        user = self.backend.last_hidden(self.weights, self.config, self.backend.pack(events, self.config))
         if self.config.scores == "cosine":
             user = torch.nn.functional.normalize(user)
-        scores, items = self.backend.top_k(
-            user, self.table, k, Ragged.from_lists([exclude]).to(device), allowed
-        )
+        extras = mix and Extras(mix.bias, *self.backend.bonuses(events, mix.tables, mix.mixer))
+        scores, items = self.backend.top_k(user, self.table, k, excluded, allowed, extras)
         found = int(items.count_nonzero())
         return scores[0, :found].tolist(), items[0, :found].tolist()

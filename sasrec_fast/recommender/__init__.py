@@ -1,11 +1,13 @@
 """A model in the user's own ids: fitting it, storing it and recommending with it."""
 
 from .interface import Recommender
+from .reasons import Explanation
 from .recommendations import Attention, Recommendation, Recommendations, UserLists
 from .source import UnknownItemsWarning
 
 __all__ = [
     "Attention",
+    "Explanation",
     "Recommendation",
     "Recommendations",
     "Recommender",

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..data import Histories, Split
 from ..errors import InputError
 from ..model.learner import Learner
-from ..spec.settings import MACHINE_SETTINGS, NETWORK_SETTINGS, Settings
+from ..spec.settings import MACHINE_SETTINGS, NETWORK_SETTINGS, SASREC_MODELS, Settings
 from ..training import presets
 from ..training.models import settings_from
 from .model import Model
@@ -27,8 +27,9 @@ def inherited_values(model: Model, preset: str | None) -> dict[str, Any] | None:
     if preset or old["preset"] == "imported":
         return None
     values = {name: value for name, value in old.items() if name not in MACHINE_SETTINGS}
-    # In format 1, `auto` had none of these.
-    return values | (presets.FOR_USE if old["preset"] == "auto" and model.footprint is None else {})
+    if old["preset"] == "auto" and model.footprint is None:  # in format 1, `auto` had none of these
+        values |= presets.FOR_USE | {"signals": "auto" if old["model"] in SASREC_MODELS else "none"}
+    return values
 
 
 def continued_settings(model: Model, split: Split, preset: str | None, overrides: dict[str, Any]) -> Settings:
@@ -42,7 +43,7 @@ def continued_settings(model: Model, split: Split, preset: str | None, overrides
     else:
         if values["preset"] == "auto":
             values["user_events"] = presets.LogShape.of(split).user_events
-        values |= presets.sample_sizes(split) | overrides
+        values |= presets.sample_sizes(split, values["preset"]) | overrides
     if not overrides.keys() & {"lr", "lr_factor"}:
         # Adam moves as far in a step on few events as on many, and would forget what they leave out.
         share = min(1.0, max(1, split.train.events) / max(1, int(model.counts.sum())))

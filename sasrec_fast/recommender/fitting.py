@@ -14,14 +14,16 @@ from ..data.footprint import Footprint
 from ..data.outliers import popularity
 from ..data.read import split_log
 from ..errors import InputError
-from ..evaluation.evaluator import evaluate
-from ..model.learner import Processes
+from ..model.learner import Processes, parted
+from ..ops.definition.signals import Mixer
+from ..signals.scores import mixer_in
 from ..spec.settings import Settings
 from ..training import loop, presets
 from ..training.capacity import check_disk, check_memory
 from ..training.checkpoint import fingerprint
 from ..training.distributed import processes_sharing
 from ..training.events import Callback
+from ..training.mixing import Mixing
 from ..training.models import make_learner
 from ..training.outcome import DivergedError
 from .continuing import (
@@ -151,40 +153,48 @@ class Fitting:
         elif settings.refit and not (settings.eval_every and len(split.validation) + len(split.test)):
             report, epochs = {}, []
         else:
-            first = self._stage(split, settings, first_weights, refit=False)
-            first.report["popularity"] = self._popularity_test()
+            mixing = self._mixing(split)
+            first = self._stage(mixing, settings, first_weights, refit=False)
+            first.report["baselines"] = mixing.baselines(settings, self.team)
+            first.report["popularity"] = first.report["baselines"].get("popularity")
             if not settings.refit:
                 first.footprint, first.measured = self._footprint(split), Measured.of(split, {}, None)
                 return
             report, epochs, self.model = first.report, first.epochs, None
-            measured = first.learner.network.state_dict()
-            del first
+            measured = first.learner.whole_state()
+            del first, mixing
             if workspace:
                 workspace.keep_selection(report, epochs, measured)
-        whole = split.refit()
+        weights, signals = parted(measured)
+        whole = self._mixing(split.refit(), mixer_in(signals) if signals else None)
         if measured and settings.refit_share:
             short, recent = (
                 refit_settings(settings, report["best_epoch"]),
                 recent_events(split, settings.max_len),
             )
-            final = self._stage(whole, short, measured, refit=True, train=recent)
+            final = self._stage(whole, short, weights, refit=True, train=recent)
         else:
             final = self._stage(
                 whole, settings, first_weights, refit=True, last_epoch=report.get("best_epoch")
             )
         refit = {key: final.report[key] for key in ("epochs", "loss", "train_seconds")}
         data = (report or final.report)["data"] | {"fingerprint": fingerprint(split)}
-        final.report = {"popularity": None} | (report or final.report) | {"refit": refit, "data": data}
+        final.report = (
+            {"baselines": {}, "popularity": None} | (report or final.report) | {"refit": refit, "data": data}
+        )
         final.epochs = epochs + [epoch | {"refit": True} for epoch in final.epochs]
-        final.footprint = self._footprint(whole)
+        final.footprint = self._footprint(whole.split)
         if measured:
             final.measured = Measured.of(
                 split, measured, self._footprint(split) if split.log.has_clock else None
             )
 
+    def _mixing(self, split: Split, mixer: Mixer | None = None) -> Mixing:
+        return Mixing(split, self.old.learner.signals if self.old else None, self.learnt, mixer)
+
     def _stage(
         self,
-        split: Split,
+        mixing: Mixing,
         settings: Settings,
         weights: State,
         *,
@@ -192,7 +202,7 @@ class Fitting:
         last_epoch: int | None = None,
         train: Histories | None = None,
     ) -> Model:
-        workspace, log = self.workspace, split.log
+        workspace, split, log = self.workspace, mixing.split, mixing.split.log
         learner = make_learner(settings, len(log.items), len(log.users))
         inherit_weights(learner, weights)
         try:
@@ -203,6 +213,7 @@ class Fitting:
                 team=self.team,
                 checkpoint=workspace.checkpoint(refit, self.resuming) if workspace else None,
                 last_epoch=last_epoch,
+                mixing=mixing,
             )
             diverged = None
         except DivergedError as error:
@@ -247,20 +258,6 @@ class Fitting:
     def _footprint(self, split: Split) -> Footprint:
         own = Footprint.of(split.log, np.maximum(split.train.lengths, self.learnt))
         return own if self.old is None or self.old.footprint is None else self.old.footprint.joined(own)
-
-    def _popularity_test(self) -> dict[str, Any] | None:
-        """The figure that a model has to beat, on the same cases and negatives."""
-        settings, split = self.settings, self.split
-        if not (settings.eval_every and len(split.test)) or settings.model == "popularity":
-            return None
-        kept = {name: getattr(settings, name) for name in ("exclude_seen", "backend", "device")}
-        learner = make_learner(
-            Settings(model="popularity", **kept), len(split.log.items), len(split.log.users)
-        )
-        learner.begin(split.train)
-        return evaluate(
-            learner, split.test.sample(settings.test_users or len(split.test)), team=self.team
-        ).to_dict()
 
     def _save(self, out: Path | None) -> None:
         if out and self.model and self.writes:

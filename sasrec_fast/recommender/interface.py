@@ -22,12 +22,13 @@ from ..model.learner import Learner, Processes
 from ..model.network import SASRec
 from ..model.parameters import SASRecParameters
 from ..spec.packed import Packed
-from ..spec.settings import PROTOCOLS, Settings, checked
+from ..spec.settings import COUNTING_MODELS, PROTOCOLS, Settings, checked
 from ..training.events import Callback
 from ..training.presets import PRESET_NAMES, check_overrides
 from .fitting import Fitting
 from .lookups import Items, allowed_rows, denied_rows, known_rows
 from .model import Model
+from .reasons import Explanation, explain
 from .recommendations import Attention, Recommendation, Recommendations, UserLists
 from .search import Search
 from .source import Source
@@ -160,6 +161,21 @@ class Recommender:
                 warnings.warn("an imported model does not know which items are popular", stacklevel=2)
         return self._named(*found, unknown, popular=not rows)
 
+    def rank(self, history: Items, candidates: Items, *, warn: bool = True) -> Recommendations:
+        """The known candidates, best first, with the scores that `recommend` gives them. Seen ones stay."""
+        rows, unknown = known_rows(self.items, history, "history", warn)
+        chosen, strangers = known_rows(self.items, candidates, "candidates", warn)
+        chosen = list(dict.fromkeys(chosen))
+        scores = np.sum(list(self._search.parts(rows, chosen).values()), 0)
+        order = np.argsort(-scores, kind="stable")
+        unknown = list(dict.fromkeys(unknown + strangers))
+        return self._named(scores[order].tolist(), np.array(chosen, np.int64)[order], unknown, not rows)
+
+    def explain(self, history: Items, items: Items) -> list[Explanation]:
+        """The parts of each known item's score after this history, and the reasons in words."""
+        rows = known_rows(self.items, history, "history", warn=False)[0]
+        return explain(self._search, rows, known_rows(self.items, items, "items", warn=True)[0])
+
     def recommend_all(
         self,
         data: Any,
@@ -180,8 +196,8 @@ class Recommender:
         self, item: object, k: int = 10, *, allow: Items | None = None, deny: Items | None = None
     ) -> Recommendations:
         """The items whose vectors have the highest cosine with this one's."""
-        if self.settings.model == "popularity":
-            raise InputError("a popularity model has no notion of similar items")
+        if self.settings.model in COUNTING_MODELS:
+            raise InputError(f"a {self.settings.model} model has no notion of similar items")
         rows = known_rows(self.items, [item], "item", warn=False)[0]
         if not rows:
             raise InputError(f"the model does not know the item {id_text(item)!r}")
@@ -198,7 +214,7 @@ class Recommender:
         return Attention(self.items.texts(rows), maps[..., first:, first:].cpu().numpy())
 
     def item_vectors(self) -> np.ndarray:
-        """[items, D] in the order of `items`. A score is the dot product with a user's vector."""
+        """[items, D] in the order of `items`. Its dot product with a user's is the network's score."""
         return self._search.table[1:].cpu().numpy().copy()
 
     def user_vectors(self, histories: Iterable[Items]) -> np.ndarray:

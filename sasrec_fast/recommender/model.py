@@ -26,7 +26,7 @@ class Measured:
     """What a run's figures were taken on, so that they can be taken again after the refit."""
 
     cases: State  # for each held-out set, the users, places and sizes as rows
-    weights: State  # empty where they are the model's own
+    weights: State  # a learner's state; empty where that is the model's own
     footprint: Footprint | None  # of those weights. Only a log with a clock has other splits to try them on
 
     @classmethod
@@ -93,5 +93,5 @@ class Model:
         if self.measured is None or not self.measured.weights:
             return self.learner
         learner = make_learner(self.learner.settings, self.learner.items, self.learner.users)
-        learner.network.load_state_dict(self.measured.weights)
+        learner.load_whole_state(self.measured.weights)
         return learner

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from ..data.histories import blocks_of, offsets_of
 from ..model.learner import as_ragged
 from ..model.sasrec import SASRecLearner
 from ..ops.backend import Searcher
+from ..ops.definition.ranking import Extras
 from ..spec.packed import Ragged
 from .model import Model
 
@@ -28,10 +30,13 @@ class Search:
         self.learner.network.eval()
         self.backend, self.device = self.learner.backend, self.learner.device
         self.table = self.learner.item_vectors().detach()
+        self.signals = signals = self.learner.signals
         self.searcher: Searcher | None = None
         if isinstance(self.learner, SASRecLearner):
             network = self.learner.network
-            self.searcher = self.backend.searcher(network.weights(), network.config, self.table)
+            self.searcher = self.backend.searcher(
+                network.weights(), network.config, self.table, signals.mix if signals else None
+            )
         self._weights = [each for each in self.learner.network.parameters() if len(each) == len(self.table)]
         self._stamp = self._read_stamp()
 
@@ -45,18 +50,34 @@ class Search:
     def one(self, history: list[int], k: int, exclude: list[int], allowed: Tensor | None) -> Found:
         if self.searcher is not None:
             return self.searcher(history, k, exclude, allowed)
-        user = self.learner.user_vectors(Histories.from_lists([history]))
-        return self._nearest(user, self.table, k, exclude, allowed)
+        histories = Histories.from_lists([history])
+        user, extras = self.learner.user_vectors(histories), self._extras(histories)
+        return self._nearest(user, self.table, k, exclude, allowed, extras)
+
+    def parts(self, history: list[int], rows: list[int]) -> dict[str, list[float]]:
+        """What these items' scores are sums of. It takes no pass over the catalogue."""
+        if not history:
+            return {"popularity": self._by_popularity[1][rows].tolist()}
+        histories = Histories.from_lists([history])
+        candidates = torch.tensor([rows], dtype=torch.int32, device=self.device)
+        parts = {"network": self.learner.user_vectors(histories) @ self.table[candidates[0]].T}
+        if self.signals:
+            parts |= self.signals.parts(
+                self.backend, as_ragged(histories).to(self.device), candidates
+            )._asdict()
+        return {name: part[0].tolist() for name, part in parts.items()}
 
     def many(
         self, histories: Histories, users: np.ndarray, k: int, exclude_seen: bool, allowed: Tensor | None
     ) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
         """Each block's range, scores and rows. Empty histories get the popular items."""
-        for start, end in blocks_of(offsets_of(histories.lengths + k + 32), _BLOCK_ENTRIES):
+        for start, end in blocks_of(
+            offsets_of(histories.lengths + k + (256 if self.signals else 32)), _BLOCK_ENTRIES
+        ):
             block = histories.select(slice(start, end))
             vectors = self.learner.user_vectors(block, users[start:end])
             exclude = as_ragged(block).to(self.device) if exclude_seen else None
-            found = self.backend.top_k(vectors, self.table, k, exclude, allowed)
+            found = self.backend.top_k(vectors, self.table, k, exclude, allowed, self._extras(block))
             scores, rows = (part.cpu().numpy() for part in found)
             if (empty := block.lengths == 0).any():
                 shares, popular = self.popular(k, [], allowed)
@@ -76,12 +97,21 @@ class Search:
     def similar(self, row: int, k: int, exclude: list[int], allowed: Tensor | None) -> Found:
         return self._nearest(self._directions[row, None], self._directions, k, [row, *exclude], allowed)
 
+    def _extras(self, histories: Histories) -> Extras | None:
+        signals = self.signals
+        return signals.extras(self.backend, as_ragged(histories).to(self.device)) if signals else None
+
     def _nearest(
-        self, user: Tensor, table: Tensor, k: int, exclude: list[int], allowed: Tensor | None
+        self,
+        user: Tensor,
+        table: Tensor,
+        k: int,
+        exclude: list[int],
+        allowed: Tensor | None,
+        extras: Extras | None = None,
     ) -> Found:
-        scores, rows = self.backend.top_k(
-            user, table, k, Ragged.from_lists([exclude]).to(self.device), allowed
-        )
+        excluded = Ragged.from_lists([exclude]).to(self.device)
+        scores, rows = self.backend.top_k(user, table, k, excluded, allowed, extras)
         found = int(rows.count_nonzero())
         return scores[0, :found].tolist(), rows[0, :found].tolist()
 

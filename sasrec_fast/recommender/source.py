@@ -121,7 +121,12 @@ def without_learnt(split: Split, learnt: np.ndarray) -> Split:
     validation, test = (
         cases.select(cases.places >= learnt[cases.users]) for cases in (split.validation, split.test)
     )
-    return replace(split, validation=validation, test=test)
+    return replace(
+        split,
+        validation=validation,
+        test=test,
+        every_validation=None if learnt.any() else split.every_validation,
+    )
 
 
 def _only(options: Mapping[str, Any], names: Any) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from ..disk.tensors import grouped, read_tensors, ungrouped, write_tensors
 from ..disk.versions import check_version
 from ..errors import InputError
 from ..model.learner import Learner
+from ..signals.scores import Signals
 from ..spec.settings import MACHINE_SETTINGS
 from ..training.capacity import model_bytes
 from ..training.models import all_finite, check_device, make_learner, settings_from
@@ -26,9 +27,10 @@ from ..version import __version__
 from .model import Measured, Model
 
 FORMAT, VERSION = "sasrec-fast model", 2
-MANIFEST, WEIGHTS, ITEMS, USERS, RECORD, METRICS = OWN_FILES = (
+MANIFEST, WEIGHTS, SIGNALS, ITEMS, USERS, RECORD, METRICS = OWN_FILES = (
     "model.json",
     "weights.safetensors",
+    "signals.safetensors",
     "items.json",
     "users.json",
     "record.safetensors",
@@ -80,6 +82,8 @@ def save_model(model: Model, path: str | Path) -> None:
     items = {"ids": model.items.tolist(), "events": model.counts[1:].tolist(), "titles": model.titles}
     with replacing_folder(check_destination(path), OWN_FILES, last=MANIFEST) as draft:
         write_tensors(draft / WEIGHTS, learner.network.state_dict())
+        if learner.signals:
+            write_tensors(draft / SIGNALS, learner.signals.state())
         write_json(draft / ITEMS, items)
         if model.users is not None:
             write_json(draft / USERS, model.users.tolist())
@@ -117,6 +121,8 @@ def load_model(path: str | Path, backend: str = "auto", device: str = "cpu") -> 
         )
     learner = make_learner(settings.changed(backend=backend, device=device), size, user_count)
     _load_weights(learner, weights, folder / WEIGHTS)
+    if SIGNALS in checksums:
+        learner.signals = _read_signals(_part(folder, SIGNALS), learner)
     users = _read_users(_part(folder, USERS), user_count) if learner.knows_users else None
     record = read_tensors(_part(folder, RECORD)) if RECORD in checksums else {}
     # After the reading, so that a folder which is replaced meanwhile cannot give a mixture.
@@ -198,6 +204,16 @@ def _read_items(path: Path) -> tuple[Ids, np.ndarray, dict[str, str]]:
     if len(counts) != len(items) + 1:
         raise damaged(path, f"{len(items):,} ids beside {len(counts) - 1:,} counts")
     return items, counts, titles
+
+
+def _read_signals(path: Path, learner: Learner) -> Signals:
+    state = read_tensors(path)
+    if not all_finite(state):
+        raise damaged(path, "it holds values that are not finite")
+    try:
+        return Signals.from_state(state, learner.items, learner.device)
+    except (KeyError, ValueError, IndexError) as error:
+        raise damaged(path, error) from error
 
 
 def _read_users(path: Path, count: int) -> Ids:

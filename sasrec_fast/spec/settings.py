@@ -9,7 +9,9 @@ from .config import BACKENDS, PRECISIONS, AdamSettings, Architecture, Objective,
 from .values import check_between, check_real, checked
 
 SASREC_MODELS = ("sasrec", "reference")
-MODELS = (*SASREC_MODELS, "gru4rec", "gru", "caser", "popularity")
+COUNTING_MODELS = ("popularity", "recent-popularity", "own-history", "transitions")
+MODELS = (*SASREC_MODELS, "gru4rec", "gru", "caser", *COUNTING_MODELS)
+SIGNALS = ("auto", "none")
 SCHEDULES = ("constant", "linear", "cosine")
 PROTOCOLS = ("full", "sampled")
 
@@ -55,6 +57,7 @@ class Settings(Architecture):
     average: int = 0  # keep a running mean of the weights over about this many epochs; 0 is off
     seed: int = 0
 
+    signals: str = "none"  # `auto` adds transitions, the user's own items and recent popularity to scores
     exclude_seen: bool = True  # in evaluation and in recommendations
     select: str = "full"  # the protocol whose validation NDCG@10 chooses the epoch
     eval_every: int = 1  # epochs; 0 never evaluates
@@ -75,6 +78,7 @@ class Settings(Architecture):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("model", self.model, MODELS)
+        check_choice("signals", self.signals, SIGNALS)
         check_choice("schedule", self.schedule, SCHEDULES)
         check_choice("protocol", self.select, PROTOCOLS)
         check_choice("back end", self.backend, BACKENDS)

@@ -9,12 +9,12 @@ import torch
 
 from ..data import Histories
 from ..errors import InputError
-from ..spec.settings import SASREC_MODELS, Settings
+from ..spec.settings import COUNTING_MODELS, SASREC_MODELS, Settings
 from .models import check_device
 
 
 def model_bytes(settings: Settings, items: int) -> int:
-    if settings.model == "popularity":
+    if settings.model in COUNTING_MODELS:
         return 4 * items
     table = (items + 1) * settings.dim
     if settings.model not in SASREC_MODELS:

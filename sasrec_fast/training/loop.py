@@ -17,10 +17,13 @@ from ..errors import InputError
 from ..evaluation.evaluator import Evaluator, evaluate
 from ..evaluation.metrics import Evaluation
 from ..model.learner import Learner, Processes
+from ..signals.rules import RULES
+from ..spec.settings import COUNTING_MODELS
 from .checkpoint import Checkpoint, Progress, State, fingerprint
 from .distributed import check_agreement
 from .events import Callback, Epoch, Event, Started, Steps
 from .interrupts import deferred_interrupt
+from .mixing import Mixing
 from .models import all_finite, own_randomness, seed_generators, stock_modes
 from .outcome import DivergedError, Outcome
 from .schedule import epoch_rates
@@ -37,8 +40,9 @@ def train(
     team: Processes | None = None,
     checkpoint: Checkpoint | None = None,
     last_epoch: int | None = None,
+    mixing: Mixing | None = None,
 ) -> Outcome:
-    """Leaves the weights of the best epoch on validation in the learner, and scores test once, with those.
+    """Leaves the weights of the best epoch on validation in the learner, adds signals, and scores test once.
 
     `last_epoch` stops short without changing the schedule.
     """
@@ -53,7 +57,7 @@ def train(
     finally:
         learner.end()
         learner.network.eval()
-    return run.finish(stopped)
+    return run.finish(stopped, mixing or Mixing(split))
 
 
 class _Run:
@@ -79,8 +83,10 @@ class _Run:
         self.short_users, self.users_without_negatives = _unusable_users(split, learner)
         self.validation = _sample(split.validation, settings.validation_users if settings.eval_every else -1)
         self.validator = None
-        if len(self.validation):
-            self.validator = Evaluator(self.validation, protocols=[settings.select], team=team)
+        if len(self.validation) and settings.model not in RULES:  # a rule has no epochs to choose among
+            self.validator = Evaluator(
+                self.validation, protocols=[settings.select], team=team, coverage=False
+            )
 
     def train(self, interrupt: threading.Event) -> str:
         train, most = self.split.train, self.settings.user_events
@@ -196,7 +202,7 @@ class _Run:
         judged = bool(patience and epochs and epochs[-1].validation)
         return judged and len(epochs) - self.progress.best_epoch >= patience
 
-    def finish(self, stopped: str) -> Outcome:
+    def finish(self, stopped: str, mixing: Mixing) -> Outcome:
         progress, settings = self.progress, self.settings
         if stopped == "callback" and progress.epochs[-1].validation is None:
             validation = self.validate(len(progress.epochs))
@@ -227,6 +233,8 @@ class _Run:
                 usable,
             )
         started = time.perf_counter()
+        with stock_modes():
+            self.learner.signals = mixing.signals(self.learner)
         test = _sample(self.split.test, settings.test_users if settings.eval_every else -1)
         outcome = replace(outcome, validation=self.score(self.validation), test=self.score(test))
         return replace(outcome, eval_seconds=outcome.eval_seconds + time.perf_counter() - started)
@@ -294,7 +302,7 @@ class _Run:
 def _unusable_users(split: Split, learner: Learner) -> tuple[int, int]:
     lengths = split.train.lengths
     short = int((lengths < 2).sum())
-    if short == len(lengths) and learner.settings.model != "popularity":
+    if short == len(lengths) and learner.settings.model not in COUNTING_MODELS:
         held = len(split.validation) + len(split.test)
         raise InputError(
             f"nothing to learn from: none of the {short:,} users has 2 training events"

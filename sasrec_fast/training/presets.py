@@ -108,7 +108,7 @@ def resolve(split: Split, preset: str = "auto", **overrides: Any) -> Settings:
     chosen = auto(shape) if preset == "auto" else PRESETS[preset]
     if model not in SASREC_MODELS:
         chosen = {"select": chosen.get("select", Settings.select)}
-    following = {"exclude_seen": shape.repeat_share < REPEATS_COMMON_FROM, **sample_sizes(split)}
+    following = {"exclude_seen": shape.repeat_share < REPEATS_COMMON_FROM, **sample_sizes(split, preset)}
     if preset == "auto":
         following |= FOR_USE | {"user_events": shape.user_events}
     values = following | dict(learner_class(model).defaults) | chosen | {"preset": preset}
@@ -148,6 +148,8 @@ def auto(shape: LogShape) -> Values:
         "batch_size": batch_size,
         "epochs": epochs,
         "eval_every": max(1, epochs // 10),
+        "patience": max(4, 3 * (epochs // 10)),
+        "signals": "auto",
         **({"lazy_adam": True} if few_touched and shape.items >= LAZY_FROM // 4 else {}),
     }
 
@@ -159,13 +161,15 @@ def _affordable_epochs(values: Values, shape: LogShape) -> int:
     return int(_AUTO_FLOPS / flops_a_target / max(1, shape.targets))
 
 
-def sample_sizes(split: Split) -> Values:
+def sample_sizes(split: Split, preset: str) -> Values:
     def size(cases: int, pairs: int, least: int, most: int) -> int:
         affordable = max(least, min(most, pairs // max(1, len(split.log.items))))
         return affordable if affordable < cases else 0
 
     return {
-        "validation_users": size(len(split.validation), _VALIDATION_PAIRS, 2_000, 50_000),
+        "validation_users": size(
+            len(split.validation), _VALIDATION_PAIRS, 2_000, 8_000 if preset == "auto" else 50_000
+        ),
         "test_users": size(len(split.test), _TEST_PAIRS, 10_000, len(split.test)),
     }
 

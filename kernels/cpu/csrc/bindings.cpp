@@ -15,6 +15,7 @@
 #include "ops.h"
 #include "peak.h"
 #include "ranking.h"
+#include "signals.h"
 
 namespace nb = nanobind;
 using namespace sasrec;
@@ -50,6 +51,8 @@ using Weights = const std::vector<In>&;
 using GradientArgument = std::tuple<Out, Array<int32_t>, Out>;
 using RaggedArgument = std::tuple<Ids, Bounds, Bounds>;
 using ExtrasArgument = std::tuple<In, RaggedArgument, In>;  // bias, items, bonuses
+// Offsets, followers, strengths, traits, decays, and how many events are recent.
+using TablesArgument = std::tuple<Bounds, Ids, In, In, In, int>;
 using PackedArgument = std::tuple<Ids, Ids, Ids, Ids, In>;  // items, positions, row ids, offsets, key bias
 using TargetsArgument =
     std::tuple<Ids, Ids, RaggedArgument, In, Index>;  // targets, negatives, seen, log Q, count
@@ -310,6 +313,12 @@ void bind_batches(nb::module_& m) {
       unlocked);
 }
 
+Signals signals(const RaggedArgument& histories, const TablesArgument& tables) {
+  const auto& [offsets, followers, strengths, traits, decays, recent] = tables;
+  const Index count = std::get<1>(histories).size;
+  return {unpack(histories, count), count, offsets, followers, strengths, traits, decays, recent};
+}
+
 Ranker ranker(In users, Weights table, int dim, const RaggedArgument& exclude, const ExtrasArgument& extras) {
   const auto& [excluded, starts, ends] = exclude;
   const auto& [bias, items, bonuses] = extras;
@@ -334,6 +343,19 @@ MODULE(SASREC_MODULE) {
       [](In users, Weights table, int dim, const RaggedArgument& exclude, const ExtrasArgument& extras,
          Index k, Array<const bool> allowed, Ids sketch, Out scores, Array<int32_t> items, int threads) {
         ranker(users, table, dim, exclude, extras).top_k(k, allowed, sketch, scores, items, threads);
+      },
+      unlocked);
+  m.def(
+      "evidence",
+      [](const RaggedArgument& histories, const TablesArgument& tables, Ids candidates, Out found,
+         Out context,
+         int threads) { signals(histories, tables).evidence(candidates, found, context, threads); },
+      unlocked);
+  m.def(
+      "bonuses",
+      [](const RaggedArgument& histories, const TablesArgument& tables, In direct, In hidden, In out,
+         Bounds room, Array<int64_t> ends, Array<int32_t> items, Out values, int threads) {
+        signals(histories, tables).bonuses(direct, hidden, out, room, ends, items, values, threads);
       },
       unlocked);
   m.def("sketch_size", [](Weights table, int dim) { return Sketch::size(Parameters(table).table(dim)); });

@@ -16,12 +16,14 @@ from ..backend import Backend, Searcher
 from ..definition.adam import Adam
 from ..definition.losses import WithGradients, refuse_second_derivative
 from ..definition.ranking import Extras
+from ..definition.signals import CONTEXT, EVIDENCE, Mix, Mixer, Tables
 from ..native import NativeBackend, Tensors
 from ..step import Stepper, StepSettings
 from ..weights import Weights
 from . import arguments
 from .arguments import threads
 from .search import CpuSearcher
+from .signals import Bonuses, table_arrays
 from .step import CpuAdam, CpuStepper
 
 _NARROW = (torch.bfloat16, torch.float16)
@@ -129,6 +131,18 @@ class CpuBackend(NativeBackend):
         native().rank(*_ranked(users, table, exclude, extras), ids(targets), ranks, threads())
         return torch.from_numpy(ranks)
 
+    def evidence(self, histories: Ragged, tables: Tables, candidates: Tensor) -> tuple[Tensor, Tensor]:
+        found, context = empty(*candidates.shape, EVIDENCE), empty(histories.size, CONTEXT)
+        results = found.numpy(), context.numpy()
+        native().evidence(ragged(histories), table_arrays(tables), ids(candidates), *results, threads())
+        return found, context
+
+    def bonuses(self, histories: Ragged, tables: Tables, mixer: Mixer) -> tuple[Ragged, Tensor]:
+        kernel = Bonuses(tables, mixer)
+        offsets = np.r_[0, np.cumsum(kernel.room(histories.lengths.numpy()))]
+        items, values = kernel(ragged(histories), offsets, threads())
+        return Ragged(*map(torch.from_numpy, items)), torch.from_numpy(values)
+
     def pack(self, histories: Ragged, config: SASRecConfig, first_row: int = 0) -> Packed:
         tokens = int(histories.lengths.clamp(0, config.max_len).sum())
         arrays, _, longest = arguments.Packer(config, tokens, histories.size)(ragged(histories), first_row)
@@ -163,8 +177,10 @@ class CpuBackend(NativeBackend):
             warnings.warn("on this processor, precision fp32 trains faster than bf16", stacklevel=2)
         return kind(self, weights, config, settings, events)
 
-    def searcher(self, weights: Weights, config: SASRecConfig, table: Tensor) -> Searcher:
-        return CpuSearcher(self, weights, config, table)
+    def searcher(
+        self, weights: Weights, config: SASRecConfig, table: Tensor, mix: Mix | None = None
+    ) -> Searcher:
+        return CpuSearcher(self, weights, config, table, mix)
 
 
 class _States(torch.autograd.Function):

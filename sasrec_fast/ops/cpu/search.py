@@ -10,16 +10,21 @@ from ...kernels.cpu.arrays import NO_FLOATS, NO_IDS, NO_ROWS, flags, floats
 from ...kernels.cpu.loader import native
 from ...spec.config import SASRecConfig
 from ..backend import Backend, Searcher
+from ..definition.signals import Mix
 from ..weights import Weights
 from . import arguments
+from .signals import Bonuses
 
 # A table too large for a core's own cache gets a bf16 sketch, once enough calls have come to repay it.
 SKETCH_FROM_BYTES, SKETCH_FROM_CALL = 2 << 20, 32
 
 
 class CpuSearcher(Searcher):
-    def __init__(self, backend: Backend, weights: Weights, config: SASRecConfig, table: Tensor) -> None:
-        super().__init__(backend, weights, config, table)
+    def __init__(
+        self, backend: Backend, weights: Weights, config: SASRecConfig, table: Tensor, mix: Mix | None = None
+    ) -> None:
+        super().__init__(backend, weights, config, table, mix)
+        self._mix = mix and (floats(mix.bias), Bonuses(mix.tables, mix.mixer))
         self._borrowed = arguments.Borrower(
             [*arguments.in_order(weights), table],
             lambda: (arguments.network(weights, config), [floats(table)]),
@@ -41,10 +46,16 @@ class CpuSearcher(Searcher):
         if self._sketched:
             self._renew_sketch(table)
         scores, items = np.empty(k, np.float32), np.empty(k, np.int32)
-        wanted = _one_row(exclude), (NO_FLOATS, NO_ROWS, NO_FLOATS), k, flags(allowed)
+        wanted = _one_row(exclude), self._extras(history), k, flags(allowed)
         native().top_k(user, table, config.dim, *wanted, self.sketch, scores, items, 1)
         found = np.count_nonzero(items)
         return scores[:found].tolist(), items[:found].tolist()
+
+    def _extras(self, history: list[int]) -> tuple[Any, ...]:
+        if self._mix is None:
+            return NO_FLOATS, NO_ROWS, NO_FLOATS
+        bias, bonuses = self._mix
+        return bias, *bonuses(_one_row(history), np.array([0, bonuses.room(len(history))]), 1)
 
     def _renew_sketch(self, table: list[Any]) -> None:
         # The table is not meant to change. This notices what torch counts, and any change to most rows.
