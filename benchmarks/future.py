@@ -1,10 +1,11 @@
-"""Checks on any log with times that the figure which `train` prints foretells the real future.
+"""Checks on any log that a run with no options foretells the real future, and beats the simple rules there.
 
     python -m benchmarks.future events.csv [more logs]
 
-It trains with no options on the first 90% of the log by time. For each user it then picks one later visit,
-recommends from all that came before it, and scores NDCG@10 against that visit's items. The scoring here
-shares no code with the package's own evaluation.
+It trains on the first 90% of the log by time. For each user it then picks one later visit, recommends from
+all that came before it, and scores NDCG@10 against that visit's items. From a log without times, or with
+--last-event, it withholds each user's last event instead. The scoring here shares no code with the package's
+own evaluation.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from sasrec_fast import InputError, Recommender
 from sasrec_fast.data import Log, read_log
 
 LOWEST_RATIO, HIGHEST_RATIO = 0.7, 1.4
+RULES = ("recent-popularity", "own-history", "transitions")
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,6 @@ class Case:
 
 
 def past_and_future(log: Log, seed: int = 0) -> tuple[Log, list[Case]]:
-    if log.times is None:
-        raise InputError(f"{log.report.source} has no times")
     cut, chooser, cases = np.quantile(log.times, 0.9, method="lower"), random.Random(seed), []
     for start, end in itertools.pairwise(log.histories.offsets.tolist()):
         times = log.times[start:end]
@@ -41,6 +41,13 @@ def past_and_future(log: Log, seed: int = 0) -> tuple[Log, list[Case]]:
                 Case(log.items.texts(items[times < moment]), set(log.items.texts(items[times == moment])))
             )
     return log.where(log.times < cut), cases
+
+
+def past_and_last_events(log: Log) -> tuple[Log, list[Case]]:
+    several, keep = log.histories.lengths > 1, np.ones(log.histories.events, bool)
+    keep[log.histories.offsets[1:][several] - 1] = False
+    histories = map(log.items.texts, log.histories.select(several))
+    return log.where(keep), [Case(history[:-1], {history[-1]}) for history in histories]
 
 
 def ndcg(model: Recommender, cases: list[Case]) -> float:
@@ -55,19 +62,18 @@ def ndcg(model: Recommender, cases: list[Case]) -> float:
     return total / len(cases)
 
 
-def check(source: str) -> dict[str, float]:
-    past, cases = past_and_future(read_log(source))
+def check(source: str, last_event: bool = False) -> tuple[dict[str, float], bool]:
+    """The figures, and whether they hold."""
+    log = read_log(source)
+    timed = log.has_clock and not last_event
+    past, cases = past_and_future(log) if timed else past_and_last_events(log)
     started = time.perf_counter()
     model = Recommender().fit(past)
-    seconds = time.perf_counter() - started
+    found = {"cases": len(cases), "seconds": time.perf_counter() - started}
     printed, real = model.report["test"]["full"]["ndcg@10"], ndcg(model, cases)
-    return {
-        "cases": len(cases),
-        "seconds": seconds,
-        "printed": printed,
-        "real": real,
-        "ratio": printed / real,
-    }
+    rules = {rule: ndcg(Recommender(model=rule).fit(past), cases) for rule in RULES}
+    foretold = not timed or LOWEST_RATIO * real <= printed <= HIGHEST_RATIO * real
+    return found | {"printed": printed, "real": real} | rules, foretold and real >= max(rules.values())
 
 
 def main() -> int:
@@ -75,15 +81,15 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("logs", nargs="+", metavar="LOG")
-    failed = False
-    for source in parser.parse_args().logs:
+    parser.add_argument("--last-event", action="store_true", help="withhold each user's last event")
+    arguments, failed = parser.parse_args(), False
+    for source in arguments.logs:
         try:
-            found = check(source)
+            found, holds = check(source, arguments.last_event)
         except InputError as error:
             parser.exit(1, f"error: {error}\n")
-        holds = LOWEST_RATIO <= found["ratio"] <= HIGHEST_RATIO
         failed |= not holds
-        figures = ", ".join(f"{name} {value:.4g}" for name, value in found.items())
+        figures = ", ".join(f"{name} {value:.5g}" for name, value in found.items())
         print(f"{source}: {figures}: {'holds' if holds else 'FAILS'}", flush=True)
     return failed
 

@@ -4,12 +4,13 @@ import itertools
 
 import pytest
 
-from sasrec_fast import Recommender, SASRec
+from sasrec_fast import Recommender
 
 
 @pytest.fixture(scope="module")
 def model(dense):
-    return Recommender.from_network(SASRec(dense.config), dense.split.log.items)
+    """The default model, signals included. How long it has trained makes no difference to its speed."""
+    return Recommender(epochs=1, refit=False).fit(dense.split)
 
 
 @pytest.fixture(scope="module")
@@ -19,10 +20,9 @@ def histories(dense):
 
 
 def test_one_history(case, dense, model, histories):
-    scores = model.item_vectors() @ model.user_vectors(histories[:1])[0]
-    scores[model.items.rows(histories[0]) - 1] = float("-inf")
-    found = [score for _, score in model.recommend(histories[0])]
-    assert found == pytest.approx(sorted(scores, reverse=True)[:10], abs=1e-4)
+    unseen = model.rank(histories[0], set(model.items) - set(histories[0]))
+    found = [score for _, score in model.recommend(histories[0], exclude_seen=True)]
+    assert found == pytest.approx([score for _, score in unseen[:10]], abs=1e-4)
 
     def each_user():
         for history in histories:

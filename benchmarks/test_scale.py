@@ -4,6 +4,7 @@ import json
 import socket
 import statistics
 import time
+import tracemalloc
 from collections import defaultdict
 from functools import partial
 
@@ -12,12 +13,13 @@ import pytest
 import torch
 
 from sasrec_fast import Recommender, SASRec, SASRecConfig
-from sasrec_fast.data import Shape, everything, generate, generated_like, write_csv
+from sasrec_fast.data import Shape, everything, generate, generated_like, leave_one_out, write_csv
 from sasrec_fast.ops.choice import choose
 from sasrec_fast.ops.cpu import search as cpu_search
 from sasrec_fast.spec.packed import Ragged
 from sasrec_fast.studies.scores import margin
 from sasrec_fast.training.capacity import memory_needed
+from sasrec_fast.training.mixing import Mixing
 from sasrec_fast.training.models import make_learner
 from sasrec_fast.training.presets import resolve
 
@@ -56,6 +58,24 @@ def test_csv_to_one_epoch(case, tiny, tmp_path, millions):
     case.report(f"peak memory, {EPOCH}", peak, "GB", data=data, at_most=4 if large else None)
     if large and (small := case.median(EPOCH, data="generated, 2 million events")):
         case.report("20 million events over 2 million", seconds / small, "x", at_most=12)
+
+
+@pytest.mark.full
+def test_memory_of_signals(case, tiny):
+    """Both sets of counts that a run holds: from before the refit, and from after it."""
+    log = generated_like("large", scale := 1e-3 if tiny else 1, items=round(1_000_000 * scale))
+    split, cpu = leave_one_out(log), torch.device("cpu")
+    tracemalloc.start()
+    started = time.perf_counter()
+    counts = [Mixing(each).counts for each in (split, split.refit())]
+    seconds, (held, peak) = time.perf_counter() - started, tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    tables = counts[1].tables(cpu)
+    assert 0 < len(tables.followers) <= 17_000_001
+    data = "generated, 20 million events"
+    case.record("counting for signals, twice", [seconds], data=data)
+    most = max(peak, held + tables.strengths.nbytes + tables.traits.nbytes)
+    case.report("peak memory of signals", most / 1e9, "GB", data=data, at_most=1.5)
 
 
 class Recorder:

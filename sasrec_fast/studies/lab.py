@@ -51,7 +51,10 @@ class Lab:
         self.fingerprint = _fingerprint(split)
         self.runs: list[Run] = []
         self.cuts: dict[str, None] = {}  # how runs were shortened, in the order met
-        self._changes = (_QUICK_SETTINGS if options.quick else {}) | dict(options.settings)
+        # Studies are of the network, so they leave signals out unless asked.
+        self._changes = (
+            {"signals": "none"} | (_QUICK_SETTINGS if options.quick else {}) | dict(options.settings)
+        )
         self._unshortened = resolve(split, self.preset, **self._changes)
         self.base = self._shortened(self._unshortened)
         if not self.base.eval_every:

@@ -118,6 +118,8 @@ class Mixing:
         drawn = random.integers(1, len(table), (len(cases), _DRAWN), np.int32)
         items = np.sort(np.concatenate([drawn, *(part.cpu().numpy() for part in proposed)], 1))
         items[:, 1:] *= items[:, 1:] != items[:, :-1]
+        # An item with no training event is in the catalogue only because it is some case's answer.
+        items *= self.counts.popularity[items, EVENTS] > 0
         flat = Histories(items.ravel(), np.arange(len(items) + 1) * items.shape[1])
         if exclude is not None:
             items = items * ~flat.among(inputs).reshape(items.shape)

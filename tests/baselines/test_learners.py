@@ -10,6 +10,7 @@ from sasrec_fast import Recommender
 from sasrec_fast.baselines import LEARNERS
 from sasrec_fast.data import Histories, Shape, generate, leave_one_out
 from sasrec_fast.errors import InputError
+from sasrec_fast.spec.settings import COUNTING_MODELS
 from sasrec_fast.training.loop import train
 from sasrec_fast.training.models import make_learner
 from sasrec_fast.training.presets import resolve
@@ -22,7 +23,7 @@ SMALL = {
     "caser": {"dim": 16, "targets": 1, "dropout": 0.1, "batch_size": 128, "lr": 0.01, "epochs": 8},
     "popularity": {},
 }
-TRAINED = [model for model in LEARNERS if model != "popularity"]
+TRAINED = [model for model in LEARNERS if model not in COUNTING_MODELS]
 
 
 def learner_for(model, **changes):
@@ -51,7 +52,7 @@ def test_popularity_scores_are_training_counts():
     assert scores[0].tolist() == np.bincount(SPLIT.train.items, minlength=121).tolist()
 
 
-@pytest.mark.parametrize("model", LEARNERS)
+@pytest.mark.parametrize("model", [*TRAINED, "popularity"])
 def test_a_history_scores_the_same_alone_and_in_a_batch(model):
     learner, histories = learner_for(model), [[], [5], list(range(1, 100)) * 3, [7, 7, 2]]
     learner.network.eval()
@@ -123,7 +124,7 @@ def test_a_setting_that_does_nothing_is_named():
         learner_for("caser", heads=2)
 
 
-@pytest.mark.parametrize("model", LEARNERS)
+@pytest.mark.parametrize("model", [*TRAINED, "popularity"])
 def test_saved_and_loaded_it_recommends_the_same_and_trains_on(model, tmp_path):
     fitted = Recommender("paper-dense", **SMALL[model] | {"model": model, "epochs": 1}).fit(
         SPLIT, out=tmp_path / "m"

@@ -222,8 +222,8 @@ def test_resume_after_a_kill_ends_on_the_same_bits(log, tmp_path):
 
 def test_the_demo_beats_popularity():
     shown = call("demo").stdout
-    ours, popularity = (float(line.split()[-2]) for line in shown.splitlines() if "full catalogue" in line)
-    assert ours > 5 * popularity and "generated" in shown
+    ours, *rules = (float(line.split()[-3]) for line in shown.splitlines() if "full catalogue" in line)
+    assert ours > 5 * rules[0] and ours > max(rules) and "generated" in shown
     assert "printer-paper" in shown.split("After laptop, mouse, printer:")[1].splitlines()[2]
 
 

@@ -139,7 +139,7 @@ def test_a_checkpoint_of_version_2_resumes_on_its_own_split(tmp_path):
 
 @pytest.mark.parametrize("through_data", [False, True])
 def test_edited_weights_are_used_at_once(through_data):
-    model = Recommender(**SMALL | {"epochs": 1}).fit(shop_log(60))
+    model = Recommender(**SMALL | {"epochs": 1, "signals": "none"}).fit(shop_log(60))
     best, table = model.recommend(["tent"], 1).items, model.network.items.weight
     model.recommend(["tent"])
     with torch.no_grad():

@@ -23,7 +23,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.filterwarnings("ignore:popularity ignores")
+@pytest.mark.filterwarnings("ignore:.* ignores dim")
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_comes_back_the_same(name, tmp_path):
     log = shop_log(40)

@@ -72,7 +72,7 @@ def test_the_best_epoch_on_validation_is_kept_and_test_is_scored_once(monkeypatc
         def __call__(self, learner):
             snapshots.append(bits(learner))
             found = super().__call__(learner)
-            found.ranks["sampled"][:] = next(scripted)
+            found.answer_ranks["sampled"][:] = next(scripted)
             return found
 
     monkeypatch.setattr(loop, "Evaluator", Scripted)
