@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from sasrec_fast import InputError, Recommender
-from sasrec_fast.data import read_split, shop_log
+from sasrec_fast.data import read_log, read_split, shop_log
 from sasrec_fast.training.events import Epoch, Started
 from sasrec_fast.training.presets import resolve
 
@@ -66,6 +66,22 @@ def test_continuing_counts_each_event_once(memoriser, first):
     rows = log(4000)
     continued = Recommender(epochs=1).fit(rows[first:], start_from=model, drop_repeats=False)
     assert continued._model.counts.sum() == pytest.approx(4000, abs=20)
+
+
+def test_a_real_log_is_not_forgotten_for_its_newest_events(real_file):
+    log = read_log(real_file("data/yoochoose-100k/events.csv.gz"))
+    before, after = np.quantile(log.times, [0.87, 0.9])
+    past, day = log.where(log.times < before), log.where((log.times >= before) & (log.times < after))
+    old = Recommender(epochs=4, dim=32, negatives=128, signals="none").fit(past)
+    new = Recommender().fit(day, start_from=old)
+    assert new._model.counts.sum() == past.histories.events + day.histories.events
+    that_day, later = (
+        set(day.items),
+        map(log.items.texts, log.where(log.times >= after).in_catalogue(log.items).histories),
+    )
+    cases = [items for items in later if len(items) > 1 and items[-1] not in that_day]
+    hits = [sum(c[-1] in model.recommend(c[:-1], warn=False).items for c in cases) for model in (old, new)]
+    assert hits[1] >= 0.95 * hits[0] > 100
 
 
 def test_the_saved_model_knows_the_newest_events():
