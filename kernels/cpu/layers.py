@@ -62,8 +62,9 @@ def _both_ways(describe: Callable[..., _Call]) -> tuple[Callable[..., Any], Call
 
 
 def _embed(table: Tensor, *rest: Any, scale: float, eps: float, rate: float, site: int) -> _Call:
-    *weights, items, positions, row_ids, key = rest
-    options = (ids(items), ids(positions), scale, eps, rate, site)
+    """`rest` is the small tables and a norm, the dropout's counters, the items, and each table's column."""
+    weights, (row_ids, key, items, *columns) = rest[: len(rest) // 2], rest[len(rest) // 2 :]
+    options = (ids(items), [*map(ids, columns)], scale, eps, rate, site)
     tokens, dim = items.shape[0], table.shape[1]
     return _Call("embed", [], [table, *weights], options, [(tokens, dim)], dim, row_ids, key, tokens)
 

@@ -1,6 +1,10 @@
 # mypy: allow-untyped-defs
-"""Item and position lookup, with its optional norm and dropout."""
+"""An item's row plus one row of each small table, with an optional norm and dropout.
 
+A launch handles one small table, so that no number of them compiles another variant.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton.language as tl
@@ -14,20 +18,21 @@ from .primitives import add, clear_pads, in_table, load, lookup, only_if, own_ro
 
 @kernel
 def embed_kernel(
-    count_ptr, tokens, key_ptr, row_ids_ptr, items_ptr, positions_ptr, table_ptr, position_table_ptr,
-    norm_weight_ptr, norm_bias_ptr, summed_ptr, out_ptr, table_rows, position_rows, table_width, width, dim,
-    item_scale, has_norm, eps, zero_pads, site, threshold, scale, TILE: tl.constexpr,
+    count_ptr, tokens, key_ptr, row_ids_ptr, items_ptr, column_ptr, table_ptr, column_table_ptr, earlier_ptr,
+    norm_weight_ptr, norm_bias_ptr, summed_ptr, out_ptr, has_earlier, table_rows, column_rows, table_width,
+    width, dim, item_scale, has_norm, eps, zero_pads, site, threshold, scale, TILE: tl.constexpr,
 ):  # fmt: skip
     rows, idle = own_rows(count_ptr, tokens, TILE)
     if idle:
         return
     items = only_if(rows >= 0, in_table(lookup(items_ptr, rows), table_rows))
-    positions = only_if(rows >= 0, in_table(lookup(positions_ptr, rows), position_rows))
+    values = only_if(rows >= 0, in_table(lookup(column_ptr, rows), column_rows))
     bits = dropout_rows(key_ptr, row_ids_ptr, rows, site, threshold)
     for start in range(0, width, TILE.columns):
         columns = start + tl.arange(0, TILE.columns)
         x = load(table_ptr, items, columns, table_width) * item_scale
-        x += load(position_table_ptr, positions, columns, width)
+        x += load(column_table_ptr, values, columns, width)
+        x += load(earlier_ptr, only_if(has_earlier != 0, rows), columns, width)
         store(summed_ptr, rows, columns, width, dropped(x, bits, columns, threshold * (1 - has_norm), scale))
     if has_norm:
         tl.debug_barrier()
@@ -42,9 +47,9 @@ def embed_kernel(
 
 @kernel
 def embed_backward_kernel(
-    count_ptr, tokens, key_ptr, row_ids_ptr, items_ptr, positions_ptr, dy_ptr, summed_ptr, norm_weight_ptr,
-    d_normed_ptr, d_summed_ptr, d_table_ptr, d_position_table_ptr, d_norm_weight_ptr, d_norm_bias_ptr,
-    table_rows, position_rows, table_width, width, dim,
+    count_ptr, tokens, key_ptr, row_ids_ptr, items_ptr, column_ptr, dy_ptr, summed_ptr, norm_weight_ptr,
+    d_normed_ptr, d_summed_ptr, d_table_ptr, d_column_table_ptr, d_norm_weight_ptr, d_norm_bias_ptr,
+    table_rows, column_rows, table_width, width, dim,
     item_scale, has_norm, eps, zero_pads, site, threshold, scale, TILE: tl.constexpr,
 ):  # fmt: skip
     rows, idle = own_rows(count_ptr, tokens, TILE)
@@ -66,7 +71,7 @@ def embed_backward_kernel(
         tl.debug_barrier()
     items = lookup(items_ptr, rows)
     # Pads teach the tables nothing.
-    positions = only_if(items != 0, in_table(lookup(positions_ptr, rows), position_rows))
+    values = only_if(items != 0, in_table(lookup(column_ptr, rows), column_rows))
     items = only_if(items != 0, in_table(items, table_rows))
     for start in range(0, width, TILE.columns):
         columns = start + tl.arange(0, TILE.columns)
@@ -74,14 +79,14 @@ def embed_backward_kernel(
             load(d_summed_ptr, rows, columns, width), bits, columns, threshold * (1 - has_norm), scale
         )
         add(d_table_ptr, items, columns, table_width, dx * item_scale)
-        add(d_position_table_ptr, positions, columns, width, dx)
+        add(d_column_table_ptr, values, columns, width, dx)
 
 
 class Tables(NamedTuple):
-    """The parameters, or their gradients."""
+    """The parameters, or their gradients, among which a fixed table has None."""
 
     items: Tensor
-    positions: Tensor | None
+    columns: Sequence[Tensor | None]
     norm: Pair | None
 
 
@@ -89,49 +94,75 @@ class Embed:
     def __init__(
         self, run: Run, tables: Tables, scale: float, eps: float, drop: Drop, zero_pads: bool = False
     ) -> None:
-        self.run, self.tables = run, tables
+        self.run, self.tables, self.drop = run, tables, drop
         self.options = (scale, int(tables.norm is not None), eps, int(zero_pads), *drop)
+        self.sum_only = (scale, 0, eps, 0)
 
-    def forward(self, items: Tensor, positions: Tensor, width: int) -> Tensor:
-        run, tables = self.run, self.tables
+    def forward(self, items: Tensor, columns: Sequence[Tensor], width: int) -> Tensor:
+        run, tables, earlier = self.run, self.tables, None
+
+        def launch(table, column, summed, out, item_rows, options):
+            run.over_tokens(
+                embed_kernel, run.tile("rows"), *run.counters, items, column, tables.items,
+                run.optional(table), run.optional(earlier, run.dtype), *run.pair(tables.norm), summed, out,
+                int(earlier is not None), item_rows, *self._sizes(table, width), *options,
+            )  # fmt: skip
+            return out
+
+        first, *others = _lookups(tables, columns, items)
+        for lookups in others:
+            partial = run.new(run.tokens, width)
+            earlier = launch(*lookups, partial, partial, 0, (*self.sum_only, *Drop()))
         out = run.new(run.tokens, width)
         self.summed = out if tables.norm is None else run.like(out)
-        run.over_tokens(
-            embed_kernel, run.tile("rows"), *run.counters, items, positions, tables.items,
-            run.optional(tables.positions), *run.pair(tables.norm), self.summed, out,
-            *self._sizes(tables, width), *self.options,
-        )  # fmt: skip
-        return out
+        return launch(*first, self.summed, out, len(tables.items), self.options)
 
-    def backward(self, dy: Tensor, items: Tensor, positions: Tensor, sums: Tables) -> None:
+    def backward(self, dy: Tensor, items: Tensor, columns: Sequence[Tensor], sums: Tables) -> None:
         run, norm = self.run, self.tables.norm
         summed, d_normed, d_summed = (dy,) * 3 if norm is None else (self.summed, run.like(dy), run.like(dy))
-        run.over_tokens(
-            embed_backward_kernel, run.tile("rows"), *run.counters, items, positions, dy, summed,
-            run.pair(norm)[0], d_normed, d_summed, sums.items, run.optional(sums.positions),
-            *run.pair(sums.norm), *self._sizes(sums, dy.shape[1]), *self.options,
-        )  # fmt: skip
 
-    def _sizes(self, tables: Tables, width: int) -> tuple[int, ...]:
-        positions = 0 if tables.positions is None else len(tables.positions)
-        return len(tables.items), positions, self.run.dim, width, self.run.dim
+        def launch(table, column, item_rows, options):
+            run.over_tokens(
+                embed_backward_kernel, run.tile("rows"), *run.counters, items, column, dy, summed,
+                run.pair(norm)[0], d_normed, d_summed, sums.items, run.optional(table),
+                *run.pair(sums.norm), item_rows, *self._sizes(table, dy.shape[1]), *options,
+            )  # fmt: skip
+
+        first, *others = _lookups(sums, columns, items)
+        launch(*first, len(sums.items), self.options)
+        for lookups in others:  # where there is a norm, the first launch has left `d_summed` past the dropout
+            launch(*lookups, 0, (*self.sum_only, *(self.drop if norm is None else Drop())))
+
+    def _sizes(self, table: Tensor | None, width: int) -> tuple[int, ...]:
+        return 0 if table is None else len(table), self.run.dim, width, self.run.dim
 
 
-def _layer(table, position_table, weight, bias, items, positions, row_ids, key, *, scale, eps, rate, site):
-    run = Run(table, len(items), table.shape[1], row_ids, key)
-    return Embed(run, Tables(table, position_table, paired(weight, bias)), scale, eps, Drop.at(site, rate))
+def _lookups(tables: Tables, columns: Sequence[Tensor], items: Tensor) -> list[tuple[Tensor | None, Tensor]]:
+    return [*zip(tables.columns, columns, strict=True)] or [(None, items)]
+
+
+def _tables(items, *rest):
+    return Tables(items, rest[:-2], paired(*rest[-2:]))
+
+
+def _layer(tensors, *, scale, eps, rate, site):
+    """The first half of `tensors` are the item table, the small tables and a norm."""
+    parameters, (row_ids, key, items, *columns) = tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]
+    run = Run(parameters[0], len(items), parameters[0].shape[1], row_ids, key)
+    return Embed(run, _tables(*parameters), scale, eps, Drop.at(site, rate)), parameters, (items, columns)
 
 
 @op
 def embed_forward(*tensors, **options):
-    return [_layer(*tensors, **options).forward(tensors[4], tensors[5], tensors[0].shape[1])]
+    layer, _, ids = _layer(tensors, **options)
+    return [layer.forward(*ids, layer.run.dim)]
 
 
 @op
 def embed_backward(upstream, saved, *tensors, **options):
-    layer, parameters, (items, positions) = _layer(*tensors, **options), tensors[:4], tensors[4:6]
+    layer, parameters, ids = _layer(tensors, **options)
     if layer.tables.norm is not None:
-        layer.forward(items, positions, layer.run.dim)
+        layer.forward(*ids, layer.run.dim)
     sums = sums_for(*parameters)
-    layer.backward(upstream[0], items, positions, Tables(sums[0], sums[1], paired(*sums[2:])))
+    layer.backward(upstream[0], *ids, _tables(*sums))
     return typed_like(sums, *parameters)

@@ -13,8 +13,10 @@ from ..data.histories import blocks_of, offsets_of
 from ..errors import InputError
 from ..model.learner import as_ragged
 from ..model.reference import ReferenceSASRec, rotated
+from ..ops.native import IMPLEMENTED
 from ..spec.packed import Ragged, position_rows, spread
 from ..spec.settings import Settings
+from ..spec.values import first_lacking
 from .batching import cheap_dropout, last_states, rows_of
 from .reference import ReferenceLearner
 
@@ -22,6 +24,7 @@ from .reference import ReferenceLearner
 _TOKENS_PER_BUCKET = 120
 _TOKENS_PER_BLOCK = 1 << 14
 _CELLS_TO_FOLD = 3  # for each feature
+_IMPLEMENTED = {**IMPLEMENTED, "positions": ("learned", "sinusoidal", "rotary", "none"), "columns": [()]}
 
 
 class Buckets(NamedTuple):
@@ -126,6 +129,8 @@ class TunedLearner(ReferenceLearner):
     def __init__(self, settings: Settings, items: int, users: int) -> None:
         if settings.padding != "masked":
             raise InputError(f"tuned PyTorch drops padding, so it cannot be {settings.padding}: use masked")
+        if setting := first_lacking(_IMPLEMENTED, settings.config(items)):
+            raise InputError(f"tuned PyTorch does not implement {setting}")
         super().__init__(settings, items, users)
 
     def states(self, inputs: Ragged) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,8 +1,6 @@
 """The op contract. This class is the `torch` back end; the others override what they have kernels for."""
 
 import warnings
-from collections.abc import Container, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,10 +8,11 @@ from torch import Tensor
 from ..errors import BackendError
 from ..spec.config import SASRecConfig, Spec
 from ..spec.packed import Ragged
+from ..spec.values import Implemented, first_lacking
 from .definition import ranking, signals
 from .definition.network import Network
 from .definition.ranking import Extras
-from .definition.signals import Mix, Mixer, Tables
+from .definition.signals import Mix
 from .step import Stepper, StepSettings
 from .weights import Weights
 
@@ -25,19 +24,15 @@ class FallbackWarning(UserWarning):
 class Backend(Network):
     """Stateless. Callers have range-checked every id, and tensors are on one device."""
 
-    # For each field of a `Spec`, the values that are implemented, or None for all. The definition needs none.
-    implements: Mapping[str, Container[Any] | None] | None = None
+    implements: Implemented | None = None  # the definition has everything
+
+    top_k = staticmethod(ranking.top_k)
+    rank = staticmethod(ranking.rank)
+    evidence = staticmethod(signals.evidence)
+    bonuses = staticmethod(signals.bonuses)
 
     def declined(self, *specs: Spec) -> str | None:
-        """The first setting that is not implemented. A field that is not listed must be off: 0 or empty."""
-        if self.implements is None:
-            return None
-        for spec in specs:
-            for name, value in vars(spec).items():
-                allowed = self.implements.get(name, (None, 0, "", ()))
-                if allowed is not None and value not in allowed:
-                    return f"{name}={value!r}"
-        return None
+        return None if self.implements is None else first_lacking(self.implements, *specs)
 
     def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """Why this back end cannot run on such tensors, with the remedy; None if it can."""
@@ -46,33 +41,6 @@ class Backend(Network):
     def forgiving(self) -> "Backend":
         """What `auto` uses: where this back end would raise on a later failure, that one falls back."""
         return self
-
-    def top_k(
-        self,
-        users: Tensor,
-        table: Tensor,
-        k: int,
-        exclude: Ragged | None = None,
-        allowed: Tensor | None = None,
-        extras: Extras | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        return ranking.top_k(users, table, k, exclude, allowed, extras)
-
-    def rank(
-        self,
-        users: Tensor,
-        table: Tensor,
-        targets: Tensor,
-        exclude: Ragged | None = None,
-        extras: Extras | None = None,
-    ) -> Tensor:
-        return ranking.rank(users, table, targets, exclude, extras)
-
-    def evidence(self, histories: Ragged, tables: Tables, candidates: Tensor) -> tuple[Tensor, Tensor]:
-        return signals.evidence(histories, tables, candidates)
-
-    def bonuses(self, histories: Ragged, tables: Tables, mixer: Mixer) -> tuple[Ragged, Tensor]:
-        return signals.bonuses(histories, tables, mixer)
 
     def stepper(
         self, weights: Weights, config: SASRecConfig, settings: StepSettings, events: Tensor

@@ -5,12 +5,13 @@ For each layer op the package has
     OP_forward(*tensors, **options) -> outputs
     OP_backward(output_gradients, saved, *tensors, **options) -> gradients
 
-as `NativeBackend` calls them. Absent tensors are None. `gradients` are those of the op's leading tensors,
-as many as `_LEARNED` says. `saved` is attention's outputs, and empty for the others, which recompute.
+as `NativeBackend` calls them. Absent tensors are None. `gradients` are those of the op's tensors up to the
+first of integers. `saved` is attention's outputs, and empty for the others, which recompute.
 Every result is a new contiguous tensor: outputs have the first tensor's type, gradients their input's.
 """
 
 import importlib
+from itertools import takewhile
 from types import ModuleType
 from typing import Any
 
@@ -19,6 +20,7 @@ from torch import Tensor
 
 from ..spec.config import SASRecConfig
 from ..spec.packed import Packed
+from ..spec.values import Implemented
 from .backend import Backend
 from .definition.counters import Dropout
 from .definition.layers import FfnForm, Sequences
@@ -28,21 +30,11 @@ from .weights import Affine, FfnWeights, Weights
 Options = dict[str, Any]
 Tensors = list[Tensor | None]
 
-_LEARNED = {
-    "embed": 4,
-    "qkv": 5,
-    "attention": 3,
-    "attention_out": 6,
-    "ffn": 7,
-    "layer_norm": 3,
-    "sampled_scores": 2,
-}
-
 # What both kernel packages implement. Choices are spelt out, so that a new one is declined until it is added.
-IMPLEMENTED = {
+IMPLEMENTED: Implemented = {
     **dict.fromkeys(["items", "dim", "heads", "blocks", "max_len", "ffn_dim", "dropout", "eps", "final_eps"]),
     **dict.fromkeys(["output_projection", "scale_embedding", "embedding_norm", "final_norm", "tied_output"]),
-    **dict.fromkeys(["residuals", "dropout_sites", "negatives", "exclude_seen", "temperature"]),
+    **dict.fromkeys(["residuals", "dropout_sites", "negatives", "exclude_seen", "temperature", "columns"]),
     **dict.fromkeys(["calibration", "beta1", "beta2", "weight_decay", "clip", "lazy"]),
     "wiring": ("paper", "pre", "post"),
     "activation": ("relu", "gelu"),
@@ -65,8 +57,8 @@ class NativeBackend(Backend):
         return _Node.apply(self.package, op, options, *tensors)
 
     def embed(self, weights: Weights, config: SASRecConfig, packed: Packed, dropout: Dropout) -> Tensor:
-        tables = [weights.items.inputs, weights.columns.get("positions"), *_pair(weights.embedding_norm)]
-        tensors = [*tables, packed.items, packed.positions, *_counters(dropout)]
+        tables = [weights.items.inputs, *weights.columns.values(), *_pair(weights.embedding_norm)]
+        tensors = [*tables, *_counters(dropout), packed.items, *map(packed.column, weights.columns)]
         options = {"scale": config.embedding_scale, "eps": config.eps}
         return self.run("embed", tensors, **options, rate=dropout.rate, site=dropout.site)[0]
 
@@ -123,6 +115,11 @@ def _counters(dropout: Dropout) -> Tensors:
     return [dropout.row_ids, dropout.key] if dropout.rate else [None, None]
 
 
+def _learned(tensors: Tensors) -> list[int]:
+    leading = takewhile(lambda tensor: tensor is None or tensor.is_floating_point(), tensors)
+    return [index for index, tensor in enumerate(leading) if tensor is not None]
+
+
 class _Node(torch.autograd.Function):
     """Calls kernels directly, and through a custom op only while compiling: that costs 30 us a call."""
 
@@ -146,8 +143,7 @@ class _Node(torch.autograd.Function):
         else:
             refuse_second_derivative()
             found = _backward(package, op, options, tensors, list(upstream), saved)
-        present = [index for index in range(_LEARNED[op]) if tensors[index] is not None]
-        gradients = dict(zip(present, found, strict=True))
+        gradients = dict(zip(_learned(tensors), found, strict=True))
         return None, None, None, *(gradients.get(index) for index in range(len(tensors)))
 
 
@@ -208,7 +204,7 @@ def _compiled_backward(
 def _(package: str, op: str, words: str, numbers: list[float], tensors: list[Any]) -> list[Tensor]:
     first = tensors[0]
     if op == "embed":
-        return [first.new_empty(tensors[4].shape[0], first.shape[1])]
+        return [first.new_empty(tensors[-1].shape[0], first.shape[1])]
     if op == "sampled_scores":
         return [first.new_empty(first.shape[0], tensors[2].shape[-1])]
     if op == "qkv":
@@ -220,4 +216,4 @@ def _(package: str, op: str, words: str, numbers: list[float], tensors: list[Any
 
 @_compiled_backward.register_fake
 def _(package: str, op: str, words: str, numbers: list[float], tensors: list[Any], *_: Any) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in tensors[: _LEARNED[op]] if tensor is not None]
+    return [tensors[index].new_empty(tensors[index].shape) for index in _learned(tensors)]

@@ -65,6 +65,11 @@ class Weights(NamedTuple):
                 yield index, name, layer
         yield -1, "final_norm", self.final_norm
 
+    def tensors(self) -> list[Tensor]:
+        """All that a kernel reads, fixed tables too."""
+        layers = [tensor for _, _, layer in self.layers() for tensor in layer or ()]
+        return [*self.items.trained(), *self.columns.values(), *layers]
+
     def dense(self, config: SASRecConfig) -> list[Tensor]:
         """Every trained tensor but the item table's, in the order of the flat gradient."""
         tables = [table for name, table in self.columns.items() if config.learns(name)]

@@ -76,6 +76,8 @@ class Model:
             raise InputError(
                 f"the network has {config.items:,} items, not {len(items):,} ids and {len(counts):,} counts"
             )
+        if config.columns:
+            raise InputError("a Recommender gives its network items alone, so the config can have no columns")
         settings = Settings(
             preset="imported",
             backend=network.requested_backend,

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Container, Mapping
 from dataclasses import fields
 from typing import Any, get_args
 
@@ -9,6 +10,9 @@ from ..errors import InputError
 
 # Rows of both item tables share one 32-bit index space.
 LARGEST_SIZE = 2**30 - 1
+
+# For each field, the values that some code implements, or None for all.
+Implemented = Mapping[str, Container[Any] | None]
 
 _KINDS: dict[Any, tuple[type, str]] = {
     bool: (bool, "true or false"),
@@ -49,3 +53,13 @@ def check_real(values: Any, *names: str, positive: bool = False, below: float = 
         if value is not None and (not 0 <= value < below or (positive and value == 0)):
             limits = ("above 0" if positive else "at least 0") + (f" and below {below}" * (below < math.inf))
             raise InputError(f"{name} must be a number {limits}, not {value!r}")
+
+
+def first_lacking(implemented: Implemented, *dataclasses: Any) -> str | None:
+    """As name=value. A field that is not listed must be off: 0, False, None or empty."""
+    for values in dataclasses:
+        for name, value in vars(values).items():
+            allowed = implemented.get(name, (None, 0, "", ()))
+            if allowed is not None and value not in allowed:
+                return f"{name}={value!r}"
+    return None

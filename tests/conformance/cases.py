@@ -55,6 +55,8 @@ VARIANTS = {
     "3-blocks": {"blocks": 3},
     "2-heads": {"heads": 2},
     "cosine": {"scores": "cosine"},
+    "columns": {"columns": {"type": 4, "gap": 17}, "padding": "constant"},
+    "normed-column": {"columns": {"type": 5}, "positions": "sinusoidal", "embedding_norm": True, "blocks": 1},
     # Switches that no released model combines; the epsilons are large enough to show if they are swapped.
     "pre-everything": {"wiring": "pre", "dropout_sites": "epahf", "embedding_norm": True, "ffn_dim": 70}
     | {"eps": 0.1, "final_eps": 0.3, "tied_output": False, "scores": "cosine", "padding": "zeroed"},
@@ -131,6 +133,16 @@ def histories_of(lengths, items):
     return Ragged.from_offsets(torch.randint(1, items + 1, (sum(lengths),)), offsets_of(lengths))
 
 
+def columns_of(items, config):
+    """Values that follow from the items, so that padded and packed batches have the same, and pads 0."""
+    return {name: items * 7 % rows for name, rows in config.columns}
+
+
+def packed_of(histories, config, first_row=0):
+    packed = pack(histories, config, first_row)
+    return packed._replace(columns=columns_of(packed.items, config))
+
+
 def as_lists(rows):
     return [rows.values[start:end].tolist() for start, end in zip(rows.starts, rows.ends, strict=True)]
 
@@ -142,7 +154,7 @@ def distinct(rows, most=None):
 def batch_of(lengths, config, objective, *, masks=False):
     """Some targets are 0, and some negatives are 0, the target, repeated or seen."""
     histories = histories_of(lengths, config.items)
-    packed = pack(histories, config, first_row=3)
+    packed = packed_of(histories, config, first_row=3)
     tokens = packed.items.shape[0]
     targets = torch.randint(1, config.items + 1, (tokens,)) * (torch.arange(tokens) % 9 != 4)
     targets = (targets * (packed.items != 0)).int()
@@ -162,7 +174,8 @@ def plan_of(lengths, config, batch_size, first_step=0):
     users = histories_of([length + 3 for length in lengths], config.items)
     windows = Ragged(users.values, users.starts + 2, users.ends)
     rates = [0.01 - 0.0005 * (step % 10) for step in range(-(-len(lengths) // batch_size))]
-    return Plan(windows, distinct(users), batch_size, first_step, rates), users.values
+    columns = columns_of(users.values, config)
+    return Plan(windows, distinct(users), batch_size, first_step, rates, columns), users.values
 
 
 def objective_of(loss="bce", negatives=1, sharing="position", sampling="uniform", **options):

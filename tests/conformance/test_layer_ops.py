@@ -7,7 +7,6 @@ import torch
 
 from sasrec_fast.ops.definition.layers import FfnForm, Sequences
 from sasrec_fast.ops.weights import FfnWeights
-from sasrec_fast.spec.packed import pack
 
 from .cases import (
     LENGTHS,
@@ -21,6 +20,7 @@ from .cases import (
     linear,
     norm,
     offsets_of,
+    packed_of,
     small,
     weights_of,
 )
@@ -85,12 +85,14 @@ def test_layer_norm_far_from_zero_and_of_equal_values(agree):
             ("no-positions", "few", 10, 0.0),
             ("pmixer-2024", "few", 50, 0.3),
             ("default", "empty", 10, 0.3),
+            ("columns", "few", 50, 0.3),
+            ("normed-column", "mixed", 10, 0.3),
         ],
     ),
 )
 def test_embed(agree, variant, lengths, dim, rate):
     config = config_of(variant, dim=dim, blocks=0, max_len=max(LENGTHS[lengths]) + 2)
-    packed = pack(histories_of(LENGTHS[lengths], config.items), config)
+    packed = packed_of(histories_of(LENGTHS[lengths], config.items), config)
     agree(with_gradients("embed"), weights_of(config), config, packed, dropout(rate, 1, len(packed.items)))
 
 

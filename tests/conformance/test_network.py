@@ -20,6 +20,7 @@ from .cases import (
     epsilon,
     histories_of,
     objective_of,
+    packed_of,
     small,
     weights_of,
 )
@@ -108,7 +109,7 @@ def test_several_threads(agree, subject, op):
 )
 def test_last_hidden(agree, variant, lengths, dim, heads):
     config = sized_config(variant, lengths, dim, heads)
-    packed = pack(histories_of(LENGTHS[lengths], config.items), config)
+    packed = packed_of(histories_of(LENGTHS[lengths], config.items), config)
     agree(without_gradients("last_hidden"), weights_of(config), config, packed)
 
 

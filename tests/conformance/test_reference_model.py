@@ -14,7 +14,17 @@ from sasrec_fast.ops.definition.counters import step_keys
 from sasrec_fast.ops.step import StepSettings
 from sasrec_fast.spec.config import AdamSettings
 
-from .cases import TORCH_ONLY, VARIANTS, as_lists, config_of, histories_of, objective_of, plan_of, randomised
+from .cases import (
+    TORCH_ONLY,
+    VARIANTS,
+    as_lists,
+    columns_of,
+    config_of,
+    histories_of,
+    objective_of,
+    plan_of,
+    randomised,
+)
 
 # `key_bias` is a logarithm kept in float32, and that rounding is the only one left where pads are attended.
 TIGHT = {"masked": {"rtol": 1e-9, "atol": 1e-11}, "attended": {"rtol": 1e-6, "atol": 1e-6}}
@@ -35,8 +45,8 @@ def left_padded(rows, width):
     return torch.tensor([[0] * (width - len(row)) + row for row in rows])
 
 
-def paper_loss(reference, inputs, targets, negatives):
-    states, table = reference(inputs), reference.item_vectors()
+def paper_loss(reference, inputs, targets, negatives, columns=None):
+    states, table = reference(inputs, columns), reference.item_vectors()
     states = F.normalize(states, dim=-1) if reference.config.scores == "cosine" else states
     positive, negative = ((states * table[ids]).sum(-1)[targets != 0] for ids in (targets, negatives))
     return F.binary_cross_entropy_with_logits(
@@ -101,7 +111,7 @@ def test_ten_steps(variant, decay, clip):
         )
         batch, negatives = stepper.batch(plan, share, key), torch.zeros_like(inputs)
         negatives[inputs != 0] = batch.negatives[batch.packed.items != 0, 0].long()
-        loss = paper_loss(reference, inputs, targets, negatives)
+        loss = paper_loss(reference, inputs, targets, negatives, columns_of(inputs, config))
         optimizer.zero_grad()
         loss.backward()
         if clip:  # not clip_grad_norm_, which adds 1e-6 to the norm

@@ -15,7 +15,7 @@ from sasrec_fast.spec.packed import Ragged, pack
 from .cases import KEY, LENGTHS, batch_of, config_of, dropout, histories_of, objective_of, plan_of, weights_of
 from .harness import assert_identical, threads
 
-CONFIG = config_of("1-block")
+CONFIG = config_of("1-block", columns={"type": 3})
 REFUSED = (ValueError, IndexError, RuntimeError)
 
 
@@ -41,7 +41,7 @@ BAD_INDICES = pytest.mark.parametrize("how", ["negative", "past the end", "huge"
         *(
             (op, field)
             for op in ("hidden", "last_hidden", "loss")
-            for field in ("items", "positions", "offsets")
+            for field in ("items", "positions", "type", "offsets")
         ),
         *((op, field) for op in ("loss", "scoring_loss") for field in ("targets", "negatives", "seen ends")),
     ],
@@ -53,6 +53,7 @@ def test_bad_batches(native, op, field, how):
     fields = {
         "items": (packed.items, rows),
         "positions": (packed.positions, CONFIG.max_len),
+        "type": (packed.columns["type"], 3),
         "offsets": (packed.offsets, len(packed.items) + 1),
         "targets": (batch.targets, rows),
         "negatives": (batch.negatives, rows),
@@ -157,7 +158,7 @@ def test_bad_rows_to_update(native, lazy, how):
 def test_tensors_of_the_wrong_size(native):
     weights, users = weights_of(CONFIG), torch.randn(3, 8)
     packed = pack(histories_of([5], CONFIG.items), CONFIG)
-    narrow = weights._replace(columns={"positions": weights.columns["positions"][:, :-1].contiguous()})
+    narrow = weights._replace(columns=weights.columns | {"positions": weights.columns["positions"][:, :-1]})
     for call in (
         lambda: native.hidden(narrow, CONFIG, packed, None),
         lambda: native.last_hidden(narrow, CONFIG, packed),

@@ -84,7 +84,7 @@ def inputs_for():
     return find
 
 
-@pytest.mark.parametrize("variant", cases(VARIANTS, ["default", "pre-everything"]))
+@pytest.mark.parametrize("variant", cases(VARIANTS, ["default", "pre-everything", "normed-column"]))
 def test_ten_steps(agree, inputs_for, variant):
     agree(trained, *inputs_for(config_of(variant), settings_of()))
 

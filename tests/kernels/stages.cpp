@@ -131,7 +131,7 @@ void check_layers(const Batch& batch, In table) {
   };
   const auto embeddings = layers({{1, DIM}}, {table, constant(noise(MAX_LEN * DIM))});
   check_op("embed", batch, 0, 1, DIM, total_size(embeddings, 1), [&](const Call& call) {
-    return embed_op(call, embeddings, batch.items, batch.positions, 2, 1e-8f, RATE, 1);
+    return embed_op(call, embeddings, batch.items, {batch.positions}, 2, 1e-8f, RATE, 1);
   });
   check("layer norm", 1, 1, layers({{1, DIM}}), [](auto& call, auto& weights) { layer_norm_op(call, weights, 1e-8f); });
   check("attention", 3, 1, {}, [&](auto& call, auto&) { attention_op(call, batch.offsets, batch.key_bias, HEADS, RATE, 2); });
@@ -175,13 +175,13 @@ void check_step(const Batch& batch, Out table) {
                                     {constant(table), constant(noise(MAX_LEN * DIM))});
   Parameters parameters(weights);
   Network network{};
-  network.embeddings = parameters.embeddings(DIM, true, 2, 1e-8f);
+  network.embeddings = parameters.embeddings(DIM, 1, 2, 1e-8f);
   network.blocks.push_back({parameters.layer(1, DIM), parameters.layer(DIM, 3 * DIM), parameters.layer(DIM, DIM), parameters.ffn(DIM)});
   network.final_norm = parameters.layer(1, DIM), network.final_eps = 1e-8f;
   network.output = network.embeddings.items, network.tied = true, network.heads = HEADS;
   network.form = {Wiring::paper, true, true, 1e-8f}, network.dense_size = parameters.dense_size;
 
-  const Tokens tokens(network.embeddings, batch.items, batch.positions, batch.row_ids, batch.offsets, batch.key_bias);
+  const Tokens tokens(network.embeddings, batch.items, {batch.positions}, batch.row_ids, batch.offsets, batch.key_bias);
   const Out last = room<float>(SEQUENCES * DIM);
   last_states(network, tokens, last, THREADS);
   show("last states", last);
@@ -209,7 +209,7 @@ void check_ranking(const Batch& batch) {
   for (const Out& array : {users, table}) std::transform(array.data, array.data + array.size, array.data, truncf);
   table[5 * DIM] = NAN;
   const auto items = room<int32_t>(SEQUENCES * 20), ranks = room<int32_t>(SEQUENCES);
-  Ranker ranker{constant(users), {table.data, ITEMS + 1, DIM}, batch.seen_items, batch.seen_starts, batch.seen_ends};
+  Ranker ranker{constant(users), {table.data, ITEMS + 1, DIM}, batch.seen_items, batch.seen_starts, batch.seen_ends, {}};
   ranker.top_k(20, {}, {}, room<float>(items.size), items, THREADS);
   ranker.rank({batch.targets.data, SEQUENCES}, ranks, THREADS);
   show("top k", items), show("ranks", ranks);
@@ -217,7 +217,7 @@ void check_ranking(const Batch& batch) {
   const Table scored{table.data, ITEMS + 1, DIM};
   const auto sketch = room<int32_t>(Sketch::size(scored)), alone = room<int32_t>(3);
   Sketch::draw(scored, sketch);
-  Ranker({users.data, DIM}, scored, {}, {}, {}).top_k(3, {}, {sketch.data, sketch.size}, room<float>(3), alone, 1);
+  Ranker({users.data, DIM}, scored, {}, {}, {}, {}).top_k(3, {}, {sketch.data, sketch.size}, room<float>(3), alone, 1);
   show("top k by a sketch", alone);
 }
 
@@ -225,7 +225,7 @@ void check_ranking(const Batch& batch) {
 
 int main() {
   const Batch batch;
-  for (const Ids& ids : {batch.items, batch.positions, batch.row_ids, batch.offsets, batch.targets}) show("pack", ids);
+  for (const Ids& ids : {batch.items, {batch.positions}, batch.row_ids, batch.offsets, batch.targets}) show("pack", ids);
   const Out table = noise((ITEMS + 1) * DIM, .25f);
   check_layers(batch, constant(table));
   check_losses(batch, {table.data, ITEMS + 1, DIM});

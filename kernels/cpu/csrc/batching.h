@@ -1,4 +1,4 @@
-// Batches from stored histories. sasrec_fast/packed.py and sasrec_fast/ops/sampling.py define them.
+// Batches from stored histories. spec/packed.py and ops/definition/sampling.py define them.
 #pragma once
 
 #include "checks.h"

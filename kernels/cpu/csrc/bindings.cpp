@@ -10,6 +10,8 @@
 #include <nanobind/stl/vector.h>
 #include <pthread.h>
 
+#include <map>
+
 #include "adam.h"
 #include "batching.h"
 #include "ops.h"
@@ -53,7 +55,11 @@ using RaggedArgument = std::tuple<Ids, Bounds, Bounds>;
 using ExtrasArgument = std::tuple<In, RaggedArgument, In>;  // bias, items, bonuses
 // Offsets, followers, strengths, traits, decays, and how many events are recent.
 using TablesArgument = std::tuple<Bounds, Ids, In, In, In, int>;
-using PackedArgument = std::tuple<Ids, Ids, Ids, Ids, In>;  // items, positions, row ids, offsets, key bias
+using Columns = std::vector<Ids>;
+using PackedArgument = std::tuple<Ids, Columns, Ids, Ids, In>;  // items, columns, row ids, offsets, key bias
+using LayerArgument = std::tuple<int, std::string, In, In>;     // block or -1, name, weight, bias
+// The input and output item tables; each small table, and whether it is learned; the layers.
+using NetworkArgument = std::tuple<In, In, std::vector<std::pair<In, bool>>, std::vector<LayerArgument>>;
 using TargetsArgument =
     std::tuple<Ids, Ids, RaggedArgument, In, Index>;  // targets, negatives, seen, log Q, count
 using CallArgument = std::tuple<std::vector<In>, std::vector<In>, std::vector<Out>, GradientArgument, Ids,
@@ -76,8 +82,8 @@ Ragged unpack(const RaggedArgument& a, Index rows) {
 }
 
 Tokens unpack(const PackedArgument& argument, const Network& network) {
-  const auto& [items, positions, row_ids, offsets, key_bias] = argument;
-  return {network.embeddings, items, positions, row_ids, offsets, key_bias};
+  const auto& [items, columns, row_ids, offsets, key_bias] = argument;
+  return {network.embeddings, items, columns, row_ids, offsets, key_bias};
 }
 
 Call unpack(const CallArgument& argument) {
@@ -117,29 +123,73 @@ struct LossForm {
   }
 };
 
-void build_network(Network* self, Weights weights, const nb::kwargs& form) {
+// Layers by name. Their gradients lie end to end from `dense_size` on, in the order that the caller chose.
+class NamedLayers {
+  std::map<std::pair<int, std::string>, Affine> left;
+
+ public:
+  NamedLayers(const std::vector<LayerArgument>& layers, Index& dense_size) {
+    for (const auto& [block, name, weight, bias] : layers) {
+      const Index outputs = bias.size, inputs = outputs ? weight.size / outputs : 0;
+      require(inputs && inputs * outputs == weight.size && std::max(inputs, outputs) <= INT32_MAX,
+              "a layer's size");
+      left[{block, name}] = {weight.data, bias.data,  int(outputs),
+                             int(inputs), dense_size, dense_size + weight.size};
+      dense_size += weight.size + bias.size;
+    }
+  }
+
+  bool all_taken() const { return left.empty(); }
+
+  // With no `outputs`, the bias says how many there are.
+  Affine optional(int block, const char* name, int inputs, int outputs) {
+    const auto found = left.extract({block, name});
+    if (!found) return {};
+    const Affine layer = found.mapped();
+    return require(layer.inputs == inputs && (!outputs || layer.outputs == outputs), "a layer's size"), layer;
+  }
+
+  Affine take(int block, const char* name, int inputs, int outputs) {
+    const Affine layer = optional(block, name, inputs, outputs);
+    return require(bool(layer), "a layer is missing"), layer;
+  }
+};
+
+void build_network(Network* self, const NetworkArgument& weights, const nb::kwargs& form) {
   const auto option = [&](const char* name, auto like) { return nb::cast<decltype(like)>(form[name]); };
   const int dim = option("dim", 0), heads = option("heads", 0);
   const float eps = option("eps", 0.f);
   require(heads > 0 && dim % heads == 0, "heads");
-  Parameters parameters(weights);
+  const auto& [items, output, tables, named] = weights;
   Network network{};
-  network.embeddings =
-      parameters.embeddings(dim, option("learned_positions", true), option("scale", 0.f), eps);
-  for (int block = option("blocks", 0); block > 0; --block) {
-    network.blocks.push_back({parameters.layer(1, dim), parameters.layer(dim, 3 * dim),
-                              parameters.optional(dim, dim), parameters.ffn(dim)});
+  std::vector<ColumnTable> columns;
+  for (const auto& [table, learned] : tables) {
+    columns.push_back({table_of(table, dim), learned ? network.dense_size : -1});
+    network.dense_size += learned * table.size;
   }
-  network.final_norm = parameters.optional(1, dim);
+  NamedLayers layers(named, network.dense_size);
+  network.embeddings = {table_of(items, dim), columns, layers.optional(-1, "embedding_norm", 1, dim),
+                        option("scale", 0.f), eps};
+  network.blocks.resize(option("blocks", size_t()));
+  for (int b = 0; b < int(network.blocks.size()); ++b) {
+    BlockLayers& block = network.blocks[b];
+    block.attention_norm = layers.take(b, "attention_norm", 1, dim);
+    block.qkv = layers.take(b, "qkv", dim, 3 * dim);
+    block.out = layers.optional(b, "out", dim, dim);
+    block.ffn.norm = layers.take(b, "ffn_norm", 1, dim);
+    block.ffn.up = layers.take(b, "up", dim, 0);
+    block.ffn.down = layers.take(b, "down", block.ffn.up.outputs, dim);
+  }
+  network.final_norm = layers.optional(-1, "final_norm", 1, dim);
+  require(layers.all_taken(), "a layer that the kernels do not know");
   network.final_eps = option("final_eps", 0.f);
-  network.tied = parameters.exhausted();
-  network.output = network.tied ? network.embeddings.items : parameters.table(dim);
-  require(network.output.rows == network.embeddings.items.rows, "the output table's size");
+  network.tied = option("tied", true);
+  network.output = table_of(output, dim);
+  require(items.size > 0 && output.size == items.size, "the item tables' sizes");
   network.zero_pads = option("zero_pads", true);
   network.heads = heads;
   network.form = ffn_form(option("wiring", std::string()), option("activation", std::string()),
                           option("residuals", true), eps);
-  network.dense_size = parameters.dense_size;
   new (self) Network(std::move(network));
 }
 
@@ -165,9 +215,9 @@ void bind_layer_ops(nb::module_& m) {
   using Text = const std::string&;
   m.def(
       "embed",
-      [](const CallArgument& call, Weights weights, Ids items, Ids positions, float scale, float eps,
+      [](const CallArgument& call, Weights weights, Ids items, const Columns& columns, float scale, float eps,
          double rate,
-         int site) { return embed_op(unpack(call), weights, items, positions, scale, eps, rate, site); },
+         int site) { return embed_op(unpack(call), weights, items, columns, scale, eps, rate, site); },
       unlocked);
   m.def(
       "qkv",

@@ -37,18 +37,23 @@ struct Network {
 // A packed batch, checked against a network.
 struct Tokens {
   Sequences sequences;
-  const int32_t *items, *positions;
+  const int32_t* items;
+  std::vector<Ids> columns;
   const uint32_t* row_ids;
   const float* key_bias;
 
-  Tokens(const Embeddings& tables, Ids item_ids, Ids position_ids, Ids rows, Ids offsets, In bias)
+  Tokens(const Embeddings& tables, Ids item_ids, std::vector<Ids> column_ids, Ids rows, Ids offsets, In bias)
       : sequences(offsets, item_ids.size),
         items(check_ids(item_ids.data, item_ids.size, tables.items.rows, "an item is out of range")),
-        positions(position_ids.exactly(item_ids.size, "positions")),
+        columns(std::move(column_ids)),
         row_ids(as_words(rows.optional(item_ids.size, "row ids"))),
         key_bias(bias.optional(item_ids.size, "key bias")) {
-    if (tables.positions.data)
-      check_ids(positions, item_ids.size, tables.positions.rows, "a position is out of range");
+    require(columns.size() == tables.columns.size(), "a column for each table");
+    for (size_t c = 0; c < columns.size(); ++c) {
+      const Table& table = tables.columns[c].table;
+      const int32_t* const ids = columns[c].exactly(item_ids.size, "a column's size");
+      if (table.data) check_ids(ids, item_ids.size, table.rows, "a position or a column is out of range");
+    }
   }
 };
 
@@ -76,8 +81,7 @@ class Pass {
         items(tile.gather(batch.items)),
         row_ids(tile.gather(batch.row_ids)),
         key_bias(tile.gather(batch.key_bias)),
-        embed(net.embeddings, Dropout(rates[0], key, EMBEDDING_SITE), items, tile.gather(batch.positions),
-              row_ids),
+        embed(tile, net.embeddings, Dropout(rates[0], key, EMBEDDING_SITE), items, batch.columns, row_ids),
         blocks(tile.arena.take<Block>(net.blocks.size())),
         final_norm(net.final_norm, net.final_eps) {
     const FfnForm form = net.form;

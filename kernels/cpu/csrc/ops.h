@@ -73,7 +73,12 @@ class Call {
   }
 };
 
-// Takes parameters from a list, checks their sizes, and lays their gradients end to end in the same order.
+inline Table table_of(In array, int dim) {
+  require(dim > 0 && array.size % dim == 0 && array.size / dim < 1 << 30, "a table's size");
+  return {array.data, array.size / dim, dim};
+}
+
+// Takes an op's parameters from a list, checks their sizes, and lays their gradients end to end likewise.
 class Parameters {
   const std::vector<In>& arrays;
   size_t next = 0;
@@ -84,13 +89,8 @@ class Parameters {
   Index dense_size = 0;
 
   explicit Parameters(const std::vector<In>& all) : arrays(all) {}
-  bool exhausted() const { return next == arrays.size(); }
 
-  Table table(int dim) {
-    const In array = take();
-    require(dim > 0 && array.size % dim == 0 && array.size / dim < 1 << 30, "a table's size");
-    return {array.data, array.size / dim, dim};
-  }
+  Table table(int dim) { return table_of(take(), dim); }
 
   // With no `outputs`, the bias says how many there are.
   Affine optional(int inputs, int outputs) {
@@ -117,27 +117,29 @@ class Parameters {
     return {norm, up, layer(up.outputs, dim)};
   }
 
-  Embeddings embeddings(int dim, bool learned_positions, float scale, float eps) {
-    const Table items = table(dim), positions = table(dim);
+  Embeddings embeddings(int dim, size_t column_count, float scale, float eps) {
+    const Table items = table(dim);
     require(items.rows > 0, "the item table is empty");
-    const Index position_gradient = learned_positions && positions.data ? dense_size : -1;
-    if (position_gradient >= 0) dense_size += positions.rows * dim;
-    return {items, positions, position_gradient, optional(1, dim), scale, eps};
+    std::vector<ColumnTable> columns;
+    while (columns.size() < column_count) {
+      columns.push_back({table(dim), dense_size});
+      dense_size += columns.back().table.rows * dim;
+    }
+    return {items, columns, optional(1, dim), scale, eps};
   }
 };
 
-inline Index embed_op(const Call& call, const std::vector<In>& weights, Ids items, Ids positions, float scale,
-                      float eps, double rate, int site) {
+inline Index embed_op(const Call& call, const std::vector<In>& weights, Ids items,
+                      const std::vector<Ids>& columns, float scale, float eps, double rate, int site) {
   call.expect(0, 1, call.dim);
   Parameters parameters(weights);
-  const Embeddings layers = parameters.embeddings(call.dim, true, scale, eps);
+  const Embeddings layers = parameters.embeddings(call.dim, columns.size(), scale, eps);
   const Pieces pieces(call.tokens);
   const Sequences sequences = pieces.sequences();
-  const Tokens batch(layers, items, positions, {}, {sequences.offsets, sequences.count + 1}, {});
+  const Tokens batch(layers, items, columns, {}, {sequences.offsets, sequences.count + 1}, {});
   const Dropout dropout = call.dropout(rate, site);
   return call.run(sequences, parameters.dense_size, layers.items.rows, 1, [&](const Tile& tile, Slot* slot) {
-    Embed stage(layers, dropout, tile.gather(batch.items), tile.gather(batch.positions),
-                call.tile_row_ids(tile));
+    Embed stage(tile, layers, dropout, tile.gather(batch.items), batch.columns, call.tile_row_ids(tile));
     const Matrix y = stage.forward(tile);
     if (slot)
       stage.backward(tile, *slot, call.read(tile, call.upstream, 0));

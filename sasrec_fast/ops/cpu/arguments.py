@@ -1,7 +1,6 @@
 """The package's own types, as the C++ kernels take them."""
 
-from collections.abc import Callable, Iterable
-from itertools import chain
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,8 +25,8 @@ class Borrower:
     `share_memory_`, and so sending a tensor to another process, frees the memory under its numpy views.
     """
 
-    def __init__(self, tensors: Iterable[Tensor | None], make: Callable[[], Any]) -> None:
-        self._tensors, self._make = [tensor for tensor in tensors if tensor is not None], make
+    def __init__(self, tensors: list[Tensor], make: Callable[[], Any]) -> None:
+        self._tensors, self._make = tensors, make
         self._kept = self._addresses(), make()
 
     def __call__(self) -> Any:
@@ -41,8 +40,11 @@ class Borrower:
 
 def network(weights: Weights, config: SASRecConfig) -> Any:
     """It reads contiguous float32 parameters where they lie, so it sees every change to them."""
+    tables = [(floats(weights.columns.get(name)), config.learns(name)) for name in config.column_rows()]
+    layers = [(block, name, *map(floats, layer)) for block, name, layer in weights.layers() if layer]
     return native().Network(
-        [floats(tensor) for tensor in in_order(weights)],
+        (floats(weights.items.inputs), floats(weights.items.scored), tables, layers),
+        tied=weights.items.outputs is None,
         dim=config.dim,
         heads=config.heads,
         blocks=len(weights.blocks),
@@ -52,14 +54,13 @@ def network(weights: Weights, config: SASRecConfig) -> Any:
         wiring=config.wiring,
         activation=config.activation,
         residuals=config.residuals,
-        learned_positions=config.positions == "learned",
         zero_pads=config.padding == "zeroed",
     )
 
 
 def kept_network(weights: Weights, config: SASRecConfig) -> Any:
     """`network`, made again only when a parameter has moved: making one takes longer than a short history."""
-    tensors = [tensor for tensor in in_order(weights) if tensor is not None]
+    tensors = weights.tensors()
     if not all([tensor.dtype is torch.float32 and tensor.is_contiguous() for tensor in tensors]):
         return network(weights, config)  # of copies, which would go stale
     key = (native(), [*map(Tensor.data_ptr, tensors)], [*map(Tensor.numel, tensors)])
@@ -67,13 +68,6 @@ def kept_network(weights: Weights, config: SASRecConfig) -> Any:
     if kept is None or kept[0] != key:
         kept = _KEPT[config] = key, network(weights, config)
     return kept[1]
-
-
-def in_order(weights: Weights) -> list[Tensor | None]:
-    tensors = [weights.items.inputs, weights.columns.get("positions")]
-    for layer in (weights.embedding_norm, *chain.from_iterable(weights.blocks), weights.final_norm):
-        tensors += layer or (None, None)
-    return tensors + weights.items.trained()[1:]
 
 
 def dropout_rates(config: SASRecConfig, training: bool) -> list[float]:
@@ -89,8 +83,9 @@ def loss_form(objective: Objective, count: int, items: int, cosine: bool) -> Any
     )
 
 
-def packed_arrays(packed: Packed) -> tuple[Any, ...]:
-    return (*map(ids, packed[:4]), floats(packed.key_bias))
+def packed_arrays(packed: Packed, config: SASRecConfig) -> tuple[Any, ...]:
+    columns = [ids(packed.column(name)) for name in config.column_rows()]
+    return ids(packed.items), columns, ids(packed.row_ids), ids(packed.offsets), floats(packed.key_bias)
 
 
 def target_arrays(batch: Batch, objective: Objective) -> tuple[Any, ...]:
@@ -118,19 +113,22 @@ class Packer:
         )
 
     def __call__(
-        self, histories: tuple[Any, Any, Any], first_row: int = 0
+        self, histories: tuple[Any, Any, Any], first_row: int = 0, columns: Sequence[Any] = ()
     ) -> tuple[tuple[Any, ...], Any, int]:
-        """What `packed_arrays` gives, the targets, and the longest sequence."""
+        """What `packed_arrays` gives, the targets, and the longest sequence.
+
+        `columns` lie beside the histories' values, and are packed like them.
+        """
+        others = [self((column, *histories[1:]))[0][0].copy() for column in columns]
         tokens, longest = native().pack(histories, self.form, self.with_targets, first_row, self.arrays)
         items, positions, row_ids, offsets, key_bias, targets = self.arrays
         offsets = offsets[: len(histories[1]) + 1]
-        packed = (items[:tokens], positions[:tokens], row_ids[:tokens], offsets, key_bias[:tokens])
+        packed = (items[:tokens], [positions[:tokens], *others], row_ids[:tokens], offsets, key_bias[:tokens])
         return packed, targets[:tokens], longest
 
 
-def negatives(packed: tuple[Any, ...], objective: Objective, items: int, *source: Any) -> Any:
+def negatives(row_ids: Any, offsets: Any, objective: Objective, items: int, *source: Any) -> Any:
     """`source` is the key, the seen items, the pool and the first row."""
-    row_ids, offsets = packed[2:4]
     drawn = np.empty((objective.negative_rows(len(row_ids), len(offsets) - 1), objective.negatives), np.int32)
     form = (objective.sharing, objective.negatives, items)
     native().negatives(row_ids, offsets, *form, *source, drawn, threads())

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ...kernels.cpu import loader
 from ...kernels.cpu.arrays import NO_IDS, GradientBuffers, empty, flags, floats, ids, ragged
@@ -76,7 +77,7 @@ class CpuBackend(NativeBackend):
             return super().last_hidden(weights, config, packed)
         states = empty(packed.offsets.shape[0] - 1, config.dim)
         network = arguments.kept_network(weights, config)
-        network.last_states(arguments.packed_arrays(packed), states.numpy(), threads())
+        network.last_states(arguments.packed_arrays(packed, config), states.numpy(), threads())
         return states.to(weights.items.inputs.dtype)
 
     def scoring_loss(
@@ -99,7 +100,7 @@ class CpuBackend(NativeBackend):
         buffers = GradientBuffers(network.dense_size, touches, config.dim)
         rates = arguments.dropout_rates(config, training=key is not None)
         loss, rows = network.gradients(
-            *(arguments.packed_arrays(batch.packed), form, scored, rates, arguments.key_value(key)),
+            *(arguments.packed_arrays(batch.packed, config), form, scored, rates, arguments.key_value(key)),
             *(False, buffers.arrays, threads()),
         )
         of_items = items.by_tensor(buffers.whole_table(rows, items.size))
@@ -145,11 +146,10 @@ class CpuBackend(NativeBackend):
 
     def pack(self, histories: Ragged, config: SASRecConfig, first_row: int = 0) -> Packed:
         tokens = int(histories.lengths.clamp(0, config.max_len).sum())
-        arrays, _, longest = arguments.Packer(config, tokens, histories.size)(ragged(histories), first_row)
-        items, positions, row_ids, offsets, key_bias = map(torch.from_numpy, arrays)
-        return Packed(
-            items, positions, row_ids, offsets, longest, None if config.padding == "masked" else key_bias
-        )
+        packer = arguments.Packer(config, tokens, histories.size)
+        arrays, _, longest = packer(ragged(histories), first_row)
+        items, positions, row_ids, offsets, key_bias = map(torch.from_numpy, tree_leaves(arrays))
+        return Packed(items, positions, row_ids, offsets, longest, key_bias if packer.attended else None)
 
     def negatives(
         self,
@@ -163,7 +163,9 @@ class CpuBackend(NativeBackend):
         first_row: int = 0,
     ) -> Tensor:
         source = (int(key), ragged(seen), ids(pool), first_row)
-        drawn = arguments.negatives(arguments.packed_arrays(packed), objective, config.items, *source)
+        drawn = arguments.negatives(
+            ids(packed.row_ids), ids(packed.offsets), objective, config.items, *source
+        )
         return torch.from_numpy(drawn)
 
     def adam(self, weights: Weights, config: SASRecConfig, settings: AdamSettings) -> Adam:
@@ -195,7 +197,7 @@ class _States(torch.autograd.Function):
         ctx.save_for_backward(packed.items, *learned)  # so that torch notices if they change before backward
         states = empty(packed.items.shape[0], config.dim)
         network = arguments.kept_network(weights, config)
-        network.states(arguments.packed_arrays(packed), *ctx.dropout, states.numpy(), threads())
+        network.states(arguments.packed_arrays(packed, config), *ctx.dropout, states.numpy(), threads())
         return states.to(weights.items.inputs.dtype)
 
     @staticmethod
@@ -206,7 +208,7 @@ class _States(torch.autograd.Function):
         network = arguments.kept_network(weights, config)
         buffers = GradientBuffers(network.dense_size, min(items.shape[0], table.shape[0]), table.shape[1])
         rows = network.states_backward(
-            arguments.packed_arrays(packed), *ctx.dropout, floats(upstream), buffers.arrays, threads()
+            arguments.packed_arrays(packed, config), *ctx.dropout, floats(upstream), buffers.arrays, threads()
         )
         return None, None, None, None, buffers.whole_table(rows, table.shape[0]), *buffers.split(dense)
 

@@ -26,7 +26,7 @@ class CpuSearcher(Searcher):
         super().__init__(backend, weights, config, table, mix)
         self._mix = mix and (floats(mix.bias), Bonuses(mix.tables, mix.mixer))
         self._borrowed = arguments.Borrower(
-            [*arguments.in_order(weights), table],
+            [*weights.tensors(), table],
             lambda: (arguments.network(weights, config), [floats(table)]),
         )
         # An inference tensor does not count its changes, so a sketch of one could go stale unseen.
@@ -40,7 +40,9 @@ class CpuSearcher(Searcher):
         network, table = self._borrowed()
         recent = history[-config.max_len :]
         user = np.empty(config.dim, np.float32)
-        network.last_states(arguments.Packer(config, len(recent), 1)(_one_row(recent))[0], user, 1)
+        unknown = [np.zeros(len(recent), np.int32) for _ in config.columns]
+        packed, _, _ = arguments.Packer(config, len(recent), 1)(_one_row(recent), 0, unknown)
+        network.last_states(packed, user, 1)
         if config.scores == "cosine":
             user /= max(float(np.linalg.norm(user)), 1e-12)
         if self._sketched:

@@ -71,7 +71,7 @@ class CpuStepper(Stepper):
             self._prepare(plan)
         objective, own = self.objective, share.own
         events, starts, ends = self._windows
-        packed, targets, _ = self._packer((events, starts[own], ends[own]), share.first_row)
+        packed, targets, _ = self._packer((events, starts[own], ends[own]), share.first_row, self._columns)
         seen = (self._seen[0], self._seen[1][own], self._seen[2][own])
         negatives = NO_IDS
         if objective.loss != "softmax":
@@ -95,6 +95,7 @@ class CpuStepper(Stepper):
         self._rates = arguments.dropout_rates(config, training=True)
         self._log_q, self._pool = floats(self.log_q), ids(self.pool)
         self._windows = ragged(plan.windows)
+        self._columns = [ids(plan.columns[name]) for name, _ in config.columns]
         self._seen = ragged(plan.seen if objective.exclude_seen else None)
         sequences = min(plan.batch_size, plan.windows.size)
         # Untouched pages cost nothing, so there is room for the longest batch that could be.
@@ -110,7 +111,7 @@ class CpuStepper(Stepper):
             pool = self._pool_packer((events, starts[share.batch], ends[share.batch]))[1]
             pool = pool[pool != 0]
         source = (key, seen, pool, share.first_row)
-        return arguments.negatives(packed, self.objective, self.config.items, *source)
+        return arguments.negatives(packed[2], packed[3], self.objective, self.config.items, *source)
 
     def _room(self, tokens: int, negatives: int) -> GradientBuffers:
         needed = arguments.table_touches(self.objective, tokens, negatives, self._table_rows)

@@ -199,9 +199,10 @@ def _lowered(x: Tensor) -> Tensor:
 
 @functools.cache
 def _passes(lenient: bool, checks: bool | None, variant: Any) -> bool:
-    fault = variant.refusal()
-    if fault is None and (not kernels("gpu").INTERPRETED if checks is None else checks):
-        fault = variant.fault(TritonBackend(checks=False))
+    from .probes import fault_of
+
+    runs = not kernels("gpu").INTERPRETED if checks is None else checks
+    fault = fault_of(variant, TritonBackend(checks=False) if runs else None)
     if fault is not None:
         fall_back(lenient, "triton", f"{variant}: {fault}")
     return fault is None

@@ -56,7 +56,7 @@ class _Block:
 
 
 def _tables(weights: Weights) -> Tables:
-    return Tables(weights.items.inputs, weights.columns.get("positions"), weights.embedding_norm)
+    return Tables(weights.items.inputs, [*weights.columns.values()], weights.embedding_norm)
 
 
 def forward_and_back(
@@ -65,17 +65,18 @@ def forward_and_back(
     weights: Weights,
     sums: Weights,
     tokens: Tokens,
+    columns: list[Tensor],
     offsets: Tensor,
     loss: Callable[[Tensor], Tensor],
 ) -> list[Product]:
     """Adds every gradient to `sums`, but for the linear layers', whose products it gives.
 
-    `loss` takes the states and gives their gradient.
+    `columns` index the small tables. `loss` takes the states and gives their gradient.
     """
     drop = Drop.at(EMBEDDING_SITE, config.dropout_at("e"))
     embed = Embed(run, _tables(weights), config.embedding_scale, config.eps, drop, config.padding == "zeroed")
     blocks = [_Block(run, config, index, each, tokens, offsets) for index, each in enumerate(weights.blocks)]
-    x = embed.forward(tokens.items, tokens.positions, padded_width(config.dim))
+    x = embed.forward(tokens.items, columns, padded_width(config.dim))
     for block in blocks:
         x = block.forward(x)
     if weights.final_norm is None or sums.final_norm is None:
@@ -87,5 +88,5 @@ def forward_and_back(
     for block, block_sums in zip(blocks[::-1], sums.blocks[::-1], strict=True):
         dx, found = block.backward(dx, block_sums)
         products += found
-    embed.backward(dx, tokens.items, tokens.positions, _tables(sums))
+    embed.backward(dx, tokens.items, columns, _tables(sums))
     return products

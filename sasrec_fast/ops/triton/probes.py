@@ -23,40 +23,12 @@ ITEMS = 150
 # Relative errors. Rounding stays several times below them; a miscompiled kernel is wrong by far more.
 TOLERANCES = {"fp32": 2e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 8e-2}
 PRECISION_OF = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+_GATHERING = ("sampled_scores", "gathered_loss")
 _INFERENCE = ("last_query_attention", "top_k", "rank", "pack", "negatives")
 
 
-class _Checked:
-    device: torch.device
-
-    @property
-    def precision(self) -> str:
-        raise NotImplementedError
-
-    def results(
-        self, backend: Backend, exact: bool, lengths: Sequence[int], items: int
-    ) -> list[list[Tensor]]:
-        """In groups of tensors of one kind. `exact` runs it in float64."""
-        raise NotImplementedError
-
-    def fault(self, backend: Backend) -> str | None:
-        """What is wrong with the kernels on this device, if anything."""
-        with _plain_state(self.device):
-            expected = self.results(Backend(), True, LENGTHS, ITEMS)
-            try:
-                error = worst_error(self.results(backend, False, LENGTHS, ITEMS), expected)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as failure:  # a compiler may raise anything
-                lines = str(failure).strip().splitlines() or [""]
-                return f"the kernels did not compile or launch ({type(failure).__name__}: {lines[-1][:300]})"
-        if error <= TOLERANCES[self.precision]:
-            return None
-        return f"on a test input the result differs from PyTorch's by {error:.2g} of its size"
-
-
 @dataclass(frozen=True)
-class Variant(_Checked):
+class Variant:
     """One op at one size and type. `learned` and `size` are as `Samples` takes them."""
 
     op: str
@@ -73,25 +45,16 @@ class Variant(_Checked):
     def precision(self) -> str:
         return PRECISION_OF[self.dtype if self.dtype != torch.float32 else self.learned]
 
-    def refusal(self) -> str | None:
-        if self.dtype not in PRECISION_OF or self.learned not in PRECISION_OF:
-            return "its kernels take float32, bfloat16 or float16"
-        return _too_wide(self.dim)
-
-    def fault(self, backend: Backend) -> str | None:
-        # More ids for each token would only repeat a loop.
-        many = self.op in ("sampled_scores", "gathered_loss") and self.size > 32
-        return _Checked.fault(replace(self, size=16 + self.size % 16) if many else self, backend)
-
     def results(
         self, backend: Backend, exact: bool, lengths: Sequence[int], items: int
     ) -> list[list[Tensor]]:
+        """In groups of tensors of one kind. `exact` runs it in float64."""
         calls = Samples(self.dtype, self.learned, self.dim, self.size, lengths, items).calls(self.op)
         return [group for call in calls for group in outcome(backend, placed(call, self.device, exact))]
 
 
 @dataclass(frozen=True)
-class StepVariant(_Checked):
+class StepVariant:
     """The fused step, on a model that is smaller only in ways that choose no other kernel."""
 
     config: SASRecConfig
@@ -118,9 +81,6 @@ class StepVariant(_Checked):
     def precision(self) -> str:
         return self.settings.precision
 
-    def refusal(self) -> str | None:
-        return _too_wide(self.config.dim)
-
     def results(
         self, backend: Backend, exact: bool, lengths: Sequence[int], items: int
     ) -> list[list[Tensor]]:
@@ -130,7 +90,8 @@ class StepVariant(_Checked):
         items += 0 if self.config.tied_output else (self.config.items - items) % 4
         config = replace(self.config, items=items, max_len=max(lengths))
         samples = Samples(torch.float32, torch.float32, config.dim, 1, lengths, items)
-        weights, plan = placed(samples.weights(config), self.device, exact), samples.plan(len(lengths))
+        weights = placed(samples.weights(config), self.device, exact)
+        plan = samples.plan(len(lengths), config.columns)
         before = _flat(weights.dense(config) + weights.items.trained())
         stepper = backend.stepper(weights, config, settings, plan.windows.values)
         if isinstance(stepper, TritonStepper):
@@ -143,6 +104,30 @@ class StepVariant(_Checked):
             adam.table_moments[0],
         ]
         return [[losses], gradients, [_flat(adam.dense + adam.tables) - before]]
+
+
+def fault_of(variant: Variant | StepVariant, backend: Backend | None) -> str | None:
+    """What keeps the kernels from this variant, if anything. Given their back end, it also runs them."""
+    if isinstance(variant, Variant) and not {variant.dtype, variant.learned} <= PRECISION_OF.keys():
+        return "its kernels take float32, bfloat16 or float16"
+    if (variant.dim if isinstance(variant, Variant) else variant.config.dim) > WIDEST:
+        return f"its kernels take widths up to {WIDEST}"
+    if backend is None:
+        return None
+    if isinstance(variant, Variant) and variant.op in _GATHERING and variant.size > 32:
+        variant = replace(variant, size=16 + variant.size % 16)  # more ids would only repeat a loop
+    with _plain_state(variant.device):
+        expected = variant.results(Backend(), True, LENGTHS, ITEMS)
+        try:
+            error = worst_error(variant.results(backend, False, LENGTHS, ITEMS), expected)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:  # a compiler may raise anything
+            lines = str(failure).strip().splitlines() or [""]
+            return f"the kernels did not compile or launch ({type(failure).__name__}: {lines[-1][:300]})"
+    if error <= TOLERANCES[variant.precision]:
+        return None
+    return f"on a test input the result differs from PyTorch's by {error:.2g} of its size"
 
 
 def placed(nested: Any, device: torch.device, exact: bool) -> Any:
@@ -207,10 +192,6 @@ def _flat(tensors: list[Tensor]) -> Tensor:
 
 def _tensors(nested: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
-
-
-def _too_wide(dim: int) -> str | None:
-    return f"its kernels take widths up to {WIDEST}" if dim > WIDEST else None
 
 
 @contextlib.contextmanager

@@ -69,17 +69,18 @@ class Samples:
             self._norm() if config.final_norm else None,
         )
 
-    def plan(self, batch_size: int) -> Plan:
+    def plan(self, batch_size: int, columns: Sequence[tuple[str, int]] = ()) -> Plan:
         windows = self._sets([length + 1 for length in self.lengths if length])
         steps = -(-windows.size // batch_size)
-        return Plan(windows, _distinct(windows), batch_size, 0, [0.05] * steps)
+        given = {name: windows.values % rows for name, rows in columns}
+        return Plan(windows, _distinct(windows), batch_size, 0, [0.05] * steps, given)
 
     def _embed(self) -> Iterator[Call]:
-        for norm, positions in itertools.product((False, True), ("learned", "none")):
-            config = replace(
-                self.config, blocks=0, positions=positions, embedding_norm=norm, final_norm=False
-            )
-            yield Call("embed", (self.weights(config), config, self.packed, self._dropout()))
+        packed = self.packed._replace(columns={"kind": self.packed.items % 3})
+        tables: Any = [{"positions": "none"}, {"columns": (("kind", 3),)}]
+        for norm, changes in itertools.product((False, True), tables):
+            config = replace(self.config, blocks=0, embedding_norm=norm, final_norm=False, **changes)
+            yield Call("embed", (self.weights(config), config, packed, self._dropout()))
 
     def _qkv(self) -> Iterator[Call]:
         for wiring in WIRINGS:

@@ -96,7 +96,8 @@ class TritonStepper(Stepper):
         shares = self.shares(plan)[: len(plan.rates)]
         if not shares:
             return 0
-        sources = (plan.windows.values, plan.seen.values)
+        columns = [plan.columns[name] for name, _ in self.config.columns]
+        sources = (plan.windows.values, plan.seen.values, *columns)
         if [*map(_identity, sources)] != [*map(_identity, self._sources)]:
             self._bucket = None
             # The host's tensors are kept too, so that nothing else can come to have their addresses.
@@ -166,7 +167,7 @@ class Bucket:
         self.room = (steps, sequences, tokens)
         self.config, self.objective, self.adam = stepper.config, stepper.objective, stepper.adam
         self.updates, self.log_q = stepper.settings.team is None, stepper.log_q
-        self.values, seen = stepper.values
+        self.values, seen, *self.columns = stepper.values
         self.schedule = Schedule(fields, steps, stepper.device)
         self.progress = Progress.of(steps, stepper.device)
         self.replay: Launcher | None = None
@@ -219,7 +220,12 @@ class Bucket:
         key_bias = None if config.padding == "masked" else space.new(space.tokens, dtype=torch.float32)
         tokens = Tokens(self.items, positions, space.row_ids, key_bias, self.targets)
         source = Source(self.values, now["ends"], now["lengths"], offsets, now["first_row"])
-        pack(space, source, tokens, config.max_len, config.position_order, config.first_position)
+        form = (config.max_len, config.position_order, config.first_position)
+        columns = [] if config.positions == "none" else [positions]
+        for values in self.columns:  # packed like the items, which then overwrite the other results
+            columns.append(space.new(space.tokens, dtype=torch.int32))
+            pack(space, source._replace(values=values), tokens._replace(items=columns[-1]), *form)
+        pack(space, source, tokens, *form)
         if self.negatives is not None:
             draw_negatives(
                 space, self.negatives, offsets, now["first_row"], self.seen, self.pool,
@@ -234,7 +240,7 @@ class Bucket:
                 space, hidden, weights.items.scored, examples, kind, now["scalars"], sums.items.scored
             )
 
-        products = forward_and_back(space, config, weights, sums, tokens, offsets, loss)
+        products = forward_and_back(space, config, weights, sums, tokens, columns, offsets, loss)
         space.add_weight_gradients(products, self.adam.state.d_dense)
 
 
