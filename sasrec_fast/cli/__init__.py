@@ -22,6 +22,8 @@ _COMMANDS = {
     "evaluate": "Score a model on a log's held-out events.",
     "recommend": "Recommend for one history, or for every user in a log.",
     "similar": "List the items nearest to an item.",
+    "rank": "Put a given list of items in the order that suits a history.",
+    "rollback": "Bring back the model that train last replaced.",
     "import": "Convert another implementation's checkpoint.",
     "export": "Write a model as ONNX, or as vectors.",
     "serve": "Answer requests for recommendations over HTTP.",

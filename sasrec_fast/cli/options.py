@@ -50,14 +50,21 @@ seen_option = click.option(
     help="Whether a history's own items are removed.  [default: removed, unless repeats are common]",
 )
 items_option = click.option(
-    "--items", "titles", metavar="FILE", help="Item ids with titles, to show beside them."
+    "--items",
+    "titles",
+    metavar="FILE",
+    help="Item ids with titles, categories and whether each is available.",
 )
 encoding_option = click.option(
     "--encoding", metavar="NAME", help="Of logs, items files and lists, such as cp1252.  [default: utf-8]"
 )
-list_options = together(
+k_option = click.option(
+    "-k", type=click.IntRange(1), default=10, show_default=True, metavar="N", help="How many items."
+)
+user_option = click.option("--user", metavar="ID", help="Start from this user's events in --data.")
+filter_options = together(
     click.option(
-        "-k", type=click.IntRange(1), default=10, show_default=True, metavar="N", help="How many items."
+        "--category", multiple=True, metavar="NAME", help="Choose only in this category. May be repeated."
     ),
     click.option("--allow", multiple=True, metavar="ITEM", help="Choose only among these. May be repeated."),
     click.option("--deny", multiple=True, metavar="ITEM", help="Never choose these. May be repeated."),
@@ -74,8 +81,14 @@ def load_model(
 
     model = Recommender.load(path, backend=backend or "auto", device=device or "cpu")
     if titles is not None:
-        model.add_titles(titles, encoding=encoding)
+        model.update_items(titles, encoding=encoding)
     return model
+
+
+def filters(flags: dict[str, Any], encoding: str | None) -> dict[str, Any]:
+    """What `filter_options` were given, as the keywords of `Recommender`."""
+    lists = {name: listed(flags[name], flags[f"{name}_file"], encoding) for name in ("allow", "deny")}
+    return lists | {"categories": flags["category"]}
 
 
 def listed(items: tuple[str, ...], file: str | None, encoding: str | None) -> list[str] | None:

@@ -12,7 +12,7 @@ from ..data.read import check_outside
 from ..errors import InputError
 from ..spec.settings import SASREC_MODELS
 from .data_options import DataFlags, data_options
-from .options import list_options, listed, load_model, machine_options, seen_option
+from .options import filter_options, filters, k_option, load_model, machine_options, seen_option, user_option
 from .results import print_list
 from .terminal import json_option, note, print_json, print_table, printable
 
@@ -23,10 +23,12 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("model")
 @click.argument("history", nargs=-1, metavar="[ITEM]...")
-@click.option("--data", metavar="DATA", help="Recommend for every user in this log.")
+@click.option("--data", metavar="DATA", help="Recommend for every user in this log, or for --user.")
+@user_option
 @click.option("--out", metavar="FILE", help="Write user, rank, item and score to a .csv or .parquet file.")
 @click.option("--explain", is_flag=True, help="Show each score's parts, and the past items attended to most.")
-@list_options
+@k_option
+@filter_options
 @seen_option
 @json_option
 @machine_options
@@ -35,6 +37,7 @@ def command(
     model: str,
     history: tuple[str, ...],
     data: str | None,
+    user: str | None,
     out: str | None,
     explain: bool,
     as_json: bool,
@@ -42,26 +45,28 @@ def command(
     **flags: Any,
 ) -> None:
     """Recommend what follows a history of ITEMs, oldest first. With none, list popular items."""
-    if data is not None and (history or explain):
-        raise click.UsageError("--data recommends for whole logs, so it takes no ITEMs and no --explain")
+    if data is not None and user is None and (history or explain):
+        raise click.UsageError(
+            "--data alone recommends for whole logs, so it takes no ITEMs and no --explain"
+        )
     if data is None and data_flags.given.keys() - {"encoding"}:
         raise click.UsageError("the flags for reading a log need --data")
     if out is not None:
         _spare_inputs(out, data, flags)
     encoding = data_flags.given.get("encoding")
     recommender = load_model(model, flags["backend"], flags["device"], flags["titles"], encoding)
-    choice = {
-        "k": flags["k"],
-        "exclude_seen": flags["exclude_seen"],
-        "allow": listed(flags["allow"], flags["allow_file"], encoding),
-        "deny": listed(flags["deny"], flags["deny_file"], encoding),
-    }
-    if data is not None:
+    choice = {"k": flags["k"], "exclude_seen": flags["exclude_seen"], **filters(flags, encoding)}
+    if data is not None and user is None:
         _for_everyone(recommender, data, out, as_json, choice | data_flags.given)
         return
-    found = recommender.recommend(history, **choice)
+    if data is not None:
+        recommender.use_log(data, **data_flags.given)
+    elif user is None and len(history) == 1 and recommender.was_trained_on(history[0]):
+        note(f"{history[0]} is taken as an item. For the user with this id, pass --user ID --data LOG")
+    found = recommender.recommend(history, user=user, **choice)
     known = [item for item in history if item not in found.unknown]
-    explained = recommender.explain(known, found.items) if explain else []
+    explained = recommender.explain(known, found.items, user=user) if explain else []
+    known = known if user is None else recommender.history_of(user) + known
     attended = (
         _attended(recommender, known) if explain and recommender.settings.model in SASREC_MODELS else []
     )

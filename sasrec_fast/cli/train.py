@@ -20,6 +20,7 @@ from .terminal import json_option, note, print_json
 @click.option(
     "--from", "old", metavar="OLD_MODEL", help="Continue this model, with its settings and item rows."
 )
+@click.option("--force", is_flag=True, help="Replace the model at --out even if it is clearly better.")
 @items_option
 @json_option
 @setting_options
@@ -28,6 +29,7 @@ def command(
     data: str,
     out: str,
     resume: bool,
+    force: bool,
     old: str | None,
     titles: str | None,
     as_json: bool,
@@ -53,6 +55,7 @@ def command(
             data,
             out=out,
             resume=resume,
+            force=force,
             start_from=old,
             items=titles,
             callbacks=callbacks,

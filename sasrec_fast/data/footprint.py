@@ -8,6 +8,7 @@ import numpy as np
 
 from .hashing import id_hashes, mixed
 from .histories import Histories, blocks_of, starts_of_runs
+from .ids import Ids
 from .log import Log
 
 _ZONE_STEP, _FARTHEST_ZONE = 900, 14 * 3600  # seconds
@@ -61,6 +62,10 @@ class Footprint:
         order = order[starts_of_runs(users[order])]
         last_items, steps = _sorted([self.last_items, other.last_items]), _sorted([self.steps, other.steps])
         return Footprint(users[order], last[order], last_items, steps)
+
+    def has_user(self, user: str) -> bool:
+        """Known only for a log with a clock."""
+        return bool(_find(self.users, id_hashes(Ids([user], first=0)))[1][0])
 
     def covered(self, log: Log) -> np.ndarray:
         """For each user of `log`, how many events there are up to the last that may have been trained on."""

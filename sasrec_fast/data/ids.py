@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, repeat
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -29,6 +29,8 @@ def id_text(value: object) -> str:
     """An id as text. The numbers 7 and 7.0 are both "7"; text is left alone, so "007" stays "007"."""
     if isinstance(value, str):
         return value
+    if type(value) is int:  # several times quicker than asking Integral
+        return str(value)
     if isinstance(value, bytes):
         with suppress(UnicodeDecodeError):
             return value.decode()
@@ -117,7 +119,7 @@ class Ids:
         """The row of each id, or `first - 1` where it is unknown. 17850 and 17850.0 find each other. int32"""
         names = [text if type(text) is str else id_text(text) for text in texts]
         rows = self._search(names)
-        unknown = np.flatnonzero(rows < self.first).tolist()
+        unknown = (rows < self.first).nonzero()[0].tolist()
         if not unknown:
             return rows
         # The texts of other Ids are spelt as they were read, and distinct: two must not meet in one row.
@@ -158,8 +160,7 @@ class Ids:
     def _search(self, names: list[str]) -> np.ndarray:
         unknown = self.first - 1
         if len(self) <= _DICT_LIMIT:
-            find = self._dict.get
-            return np.array([find(name, unknown) for name in names], np.int32)
+            return np.fromiter(map(self._dict.get, names, repeat(unknown)), np.int32, len(names))
         hashes, order = self._hashes
         wanted = np.fromiter(map(hash, names), np.int64, len(names))
         rows = np.full(len(names), unknown, np.int32)

@@ -3,6 +3,7 @@
 from .interface import Recommender
 from .reasons import Explanation
 from .recommendations import Attention, Recommendation, Recommendations, UserLists
+from .replacing import WorseModelError, roll_back
 from .source import UnknownItemsWarning
 
 __all__ = [
@@ -13,4 +14,6 @@ __all__ = [
     "Recommender",
     "UnknownItemsWarning",
     "UserLists",
+    "WorseModelError",
+    "roll_back",
 ]

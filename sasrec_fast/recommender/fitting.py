@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data import Histories, Split
+from ..data import Histories, ItemInfo, Split
 from ..data.footprint import Footprint
 from ..data.outliers import popularity
 from ..data.read import split_log
@@ -35,9 +35,10 @@ from .continuing import (
     resumed_settings,
 )
 from .model import Measured, Model, State
+from .replacing import Replacement
 from .source import Source, check_numbering, logger, without_learnt
 from .storage import is_model, load_model, save_model
-from .titles import check_titles
+from .titles import check_item_info
 from .unlearnt import learnt_events
 from .workspace import Workspace
 
@@ -54,7 +55,8 @@ class Fitting:
     resume: bool = False
     callbacks: Sequence[Callback] = ()
     team: Processes | None = None
-    titles: dict[str, str] = field(default_factory=dict)
+    info: ItemInfo = field(default_factory=ItemInfo)
+    force: bool = False
     model: Model | None = None
 
     def run(self) -> None:
@@ -65,6 +67,8 @@ class Fitting:
                 return
             try:
                 self._train()
+                if self.replacement and self.model:
+                    self.replacement.make_way(self.model)
                 self._save(self.out)
             except (KeyboardInterrupt, OSError) as stop:
                 if self.workspace and self.workspace.can_resume():
@@ -97,6 +101,9 @@ class Fitting:
             )
         else:
             self.settings = presets.resolve(self.split, self.preset or "auto", **self.overrides)
+        self.replacement = None
+        if self.out and self.writes:
+            self.replacement = Replacement.checked(self.out, self.split, self.old, self.settings, self.force)
         items = len(self.split.log.items)
         check_memory(
             self.settings, items, self.split.train, processes_sharing(self.team, self.settings.device)
@@ -140,7 +147,7 @@ class Fitting:
             )
         if old:
             logger.info(f"continuing the old model, with {len(log.items) - len(old.items):,} new items")
-        check_titles(self.titles, log.items)
+        check_item_info(self.info, log.items)
 
     def _train(self) -> None:
         workspace, settings, split = self.workspace, self.settings, self.split
@@ -221,7 +228,6 @@ class Fitting:
                 raise
             outcome, diverged = error.outcome, error
         learner.settings = self.settings
-        titles = (self.old.titles if self.old else {}) | self.titles
         data = {
             "events": log.histories.events,
             "users": len(log.users),
@@ -236,11 +242,12 @@ class Fitting:
             log.items,
             self._counts(split),
             users=log.users if learner.knows_users else None,
-            titles=log.items.keyed(titles),
             report=outcome.to_dict() | {"data": data},
             epochs=[asdict(epoch) for epoch in outcome.epochs],
             data_options=self.source.to_remember(),
         )
+        for info in (self.old.item_info, self.info) if self.old else (self.info,):
+            self.model.describe(info)
         if diverged:
             self.model.footprint = self._footprint(split)
             raise diverged

@@ -1,5 +1,6 @@
 """Fit, recommend, save and load, in the user's own ids."""
 
+import copy
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -8,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..data import Histories, Ids, Log
+from ..data import Histories, Ids, ItemInfo, Log
 from ..data.ids import id_text
 from ..data.read import check_outside
 from ..errors import InputError, check_choice
@@ -26,14 +26,16 @@ from ..spec.settings import COUNTING_MODELS, PROTOCOLS, Settings, checked
 from ..training.events import Callback
 from ..training.presets import PRESET_NAMES, check_overrides
 from .fitting import Fitting
-from .lookups import Items, allowed_rows, denied_rows, known_rows
+from .lookups import Items, known_rows
 from .model import Model
+from .queries import Query, answer, answer_all, for_customer
 from .reasons import Explanation, explain
 from .recommendations import Attention, Recommendation, Recommendations, UserLists
-from .search import Search
+from .rules import Rules
+from .search import Found, Search
 from .source import Source
 from .storage import check_destination, load_model, save_model
-from .titles import check_titles, read_titles
+from .titles import check_item_info, read_item_info
 from .unlearnt import unlearnt_cases
 from .vectors import export_vectors
 
@@ -52,6 +54,8 @@ class Recommender:
         self._preset, self._overrides = preset, settings
         self._stored: Model | None = None
         self._cached_search: Search | None = None
+        self._cached_rules: Rules | None = None
+        self._customers: Log | None = None
         self._editable = False
 
     @classmethod
@@ -71,14 +75,15 @@ class Recommender:
         resume: bool = False,
         start_from: "Recommender | str | Path | None" = None,
         items: Any = None,
+        force: bool = False,
         callbacks: Sequence[Callback] = (),
         team: Processes | None = None,
         **options: Any,
     ) -> "Recommender":
         """Trains a new model, or continues `start_from` with its catalogue grown. `data` may be a `Split`.
 
-        With `out` the model is saved there, and checkpoints are kept that `resume` continues from. `items` is
-        a file, table or dict of titles.
+        With `out` the model is saved there, and checkpoints are kept that `resume` continues from. A model that
+        is there gives way to a clearly worse one only with `force`. `items` is as for `update_items`.
         """
         if resume and out is None:
             raise InputError("resume needs `out`, beside which the checkpoint lies")
@@ -96,7 +101,8 @@ class Recommender:
             resume=resume,
             callbacks=callbacks,
             team=team,
-            titles={} if items is None else read_titles(items, options.get("encoding")),
+            info=ItemInfo() if items is None else read_item_info(items, options.get("encoding")),
+            force=force,
         )
         try:
             fitting.run()
@@ -138,43 +144,63 @@ class Recommender:
 
     def recommend(
         self,
-        history: Items,
+        history: Items = (),
         k: int = 10,
         *,
+        user: object = None,
         exclude_seen: bool | None = None,
         allow: Items | None = None,
         deny: Items | None = None,
+        categories: Items | None = None,
         warn: bool = True,
     ) -> Recommendations:
-        """The next items for a history, oldest item first. `exclude_seen` defaults to the model's setting."""
-        model, search = self._model, self._search
-        rows, unknown = known_rows(self.items, history, "history", warn)
-        k = self._k(k)
-        denied = [] if deny is None else denied_rows(self.items, deny, warn)
-        allowed = self._allowed(allow, None, warn)
-        if rows:
-            hide = model.learner.settings.exclude_seen if exclude_seen is None else exclude_seen
-            found = search.one(rows, k, rows + denied if hide else denied, allowed)
-        else:
-            found = search.popular(k, denied, allowed)
-            if warn and not model.counts.any():
-                warnings.warn("an imported model does not know which items are popular", stacklevel=2)
-        return self._named(*found, unknown, popular=not rows)
+        """The next items for a history, oldest item first. `exclude_seen` defaults to the model's setting.
 
-    def rank(self, history: Items, candidates: Items, *, warn: bool = True) -> Recommendations:
-        """The known candidates, best first, with the scores that `recommend` gives them. Seen ones stay."""
-        rows, unknown = known_rows(self.items, history, "history", warn)
-        chosen, strangers = known_rows(self.items, candidates, "candidates", warn)
-        chosen = list(dict.fromkeys(chosen))
-        scores = np.sum(list(self._search.parts(rows, chosen).values()), 0)
-        order = np.argsort(-scores, kind="stable")
-        unknown = list(dict.fromkeys(unknown + strangers))
-        return self._named(scores[order].tolist(), np.array(chosen, np.int64)[order], unknown, not rows)
+        With `user`, the history follows that user's events in the log that `use_log` was given.
+        """
+        query = self._query(history, k, user, exclude_seen, allow, deny, categories, warn)
+        if warn and not len(query.history) and not self._model.counts.any():
+            warnings.warn("an imported model does not know which items are popular", stacklevel=2)
+        return self._answered(query, answer(self._search, query))
 
-    def explain(self, history: Items, items: Items) -> list[Explanation]:
+    def recommend_batch(
+        self, requests: Iterable[Mapping[str, Any]], *, warn: bool = True
+    ) -> list[Recommendations | InputError]:
+        """Each request holds arguments of `recommend`. One that is refused has its error in its place."""
+        asked: list[Query | InputError] = []
+        for request in requests:
+            try:
+                asked.append(self._query(**request, warn=warn))
+            except InputError as error:
+                asked.append(error)
+        found = iter(answer_all(self._search, [each for each in asked if isinstance(each, Query)]))
+        return [self._answered(each, next(found)) if isinstance(each, Query) else each for each in asked]
+
+    def rank(
+        self,
+        history: Items,
+        candidates: Items,
+        *,
+        user: object = None,
+        allow: Items | None = None,
+        deny: Items | None = None,
+        categories: Items | None = None,
+        warn: bool = True,
+    ) -> Recommendations:
+        """The known and available candidates, best first, with `recommend`'s scores. Seen ones stay."""
+        query = self._query(history, 1, user, False, allow, deny, categories, warn)
+        rows, strangers = known_rows(self.items, candidates, "candidates", warn)
+        chosen = list(dict.fromkeys(query.choice.among(rows).tolist()))
+        scores = np.sum(list(self._search.parts(query.history.tolist(), chosen, query.user).values()), 0)
+        order = np.argsort(-scores, kind="stable").tolist()
+        found = scores[order].tolist(), [chosen[place] for place in order]
+        return self._answered(query._replace(unknown=query.unknown + strangers), found)
+
+    def explain(self, history: Items, items: Items, *, user: object = None) -> list[Explanation]:
         """The parts of each known item's score after this history, and the reasons in words."""
-        rows = known_rows(self.items, history, "history", warn=False)[0]
-        return explain(self._search, rows, known_rows(self.items, items, "items", warn=True)[0])
+        query = self._query(history, user=user, warn=False)
+        rows = known_rows(self.items, items, "items", warn=True)[0]
+        return explain(self._search, query.history.tolist(), rows.tolist(), query.user)
 
     def recommend_all(
         self,
@@ -184,31 +210,54 @@ class Recommender:
         exclude_seen: bool | None = None,
         allow: Items | None = None,
         deny: Items | None = None,
+        categories: Items | None = None,
         **options: Any,
     ) -> UserLists:
         """Every user's list, worked out a block at a time as the result is iterated over or written."""
-        log, size, allowed = self._log(data, options), self._k(k), self._allowed(allow, deny)
+        size, allowed = self._k(k), self._rules.only_mask(self._rules.choice(allow, deny, categories, True))
+        log = self._log(data, options)
         hide = self.settings.exclude_seen if exclude_seen is None else exclude_seen
-        blocks = partial(self._search.many, log.histories, self._model.user_rows(log), size, hide, allowed)
+        users, seen = self._model.user_rows(log), log.histories if hide else None
+        blocks = partial(self._search.many, log.histories, users, size, seen, allowed)
         return UserLists(blocks, log.users, self.items, self.titles, popular=log.histories.lengths == 0)
 
     def similar(
-        self, item: object, k: int = 10, *, allow: Items | None = None, deny: Items | None = None
+        self,
+        item: object,
+        k: int = 10,
+        *,
+        allow: Items | None = None,
+        deny: Items | None = None,
+        categories: Items | None = None,
+        warn: bool = True,
     ) -> Recommendations:
         """The items whose vectors have the highest cosine with this one's."""
         if self.settings.model in COUNTING_MODELS:
             raise InputError(f"a {self.settings.model} model has no notion of similar items")
-        rows = known_rows(self.items, [item], "item", warn=False)[0]
-        if not rows:
+        query = self._query([item], k, None, True, allow, deny, categories, warn and item in self.items)
+        if not len(query.history):
             raise InputError(f"the model does not know the item {id_text(item)!r}")
-        return self._named(*self._search.similar(rows[0], self._k(k), [], self._allowed(allow, deny)))
+        allowed, denied, _ = query.choice
+        return self._answered(query, self._search.similar(int(query.history[0]), query.k, denied, allowed))
+
+    def use_log(self, data: Any, **options: Any) -> None:
+        """Keeps each user's history in memory, for calls that name a `user`. It is never saved."""
+        self._customers = self._log(data, options)
+
+    def history_of(self, user: object) -> list[str]:
+        """The user's items in the log that `use_log` was given, without those that the model lacks."""
+        return self.items.texts(self._query(user=user, warn=False).history)
+
+    def was_trained_on(self, user: object) -> bool:
+        """Whether the model has a record of this user. Only a log with times leaves one."""
+        return bool(self._model.footprint and self._model.footprint.has_user(id_text(user)))
 
     def attention(self, history: Items) -> Attention:
         """The weights by block and head. Where padding is attended, a row lacks the pads' share."""
         network = self.learner.network
         if not isinstance(network, SASRecParameters):
             raise InputError(f"a {self.settings.model} model has no attention")
-        rows = known_rows(self.items, history, "history", warn=True)[0][-network.config.max_len :]
+        rows = known_rows(self.items, history, "history", warn=True)[0][-network.config.max_len :].tolist()
         maps = attention_maps(network, Packed.from_histories([rows], network.config))[:, 0]
         first = maps.shape[-1] - len(rows)
         return Attention(self.items.texts(rows), maps[..., first:, first:].cpu().numpy())
@@ -231,9 +280,21 @@ class Recommender:
 
     def add_titles(self, items: Any, *, encoding: str | None = None) -> None:
         """From a file, a table or a dict. They are shown beside ids, and saved with the model."""
-        titles = read_titles(items, encoding)
-        check_titles(titles, self.items)
-        self._model.titles |= self.items.keyed(titles)
+        self.update_items(ItemInfo(read_item_info(items, encoding).titles))
+
+    def update_items(self, items: Any, *, encoding: str | None = None) -> None:
+        """Takes titles, categories and availability from a file or a table. They are saved with the model."""
+        info = read_item_info(items, encoding)
+        check_item_info(info, self.items)
+        self._model.describe(info)
+        self._cached_rules = None
+
+    def copy(self) -> "Recommender":
+        """It shares the weights, so it costs little, but `update_items` and `use_log` change it alone."""
+        other, search = copy.copy(self), copy.copy(self._search)
+        other._stored = search.model = replace(self._model)
+        other._cached_search = search
+        return other
 
     @property
     def items(self) -> Ids:
@@ -242,6 +303,15 @@ class Recommender:
     @property
     def titles(self) -> Mapping[str, str]:
         return self._model.titles
+
+    @property
+    def categories(self) -> list[str]:
+        return list(self._rules.members)
+
+    @property
+    def version(self) -> str:
+        """Follows from the files that the model was last saved to or loaded from."""
+        return self._model.version or "unsaved"
 
     @property
     def settings(self) -> Settings:
@@ -263,7 +333,7 @@ class Recommender:
         return self.learner.network
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cached_search": None}
+        return vars(self) | {"_cached_search": None, "_cached_rules": None}
 
     @property
     def _model(self) -> Model:
@@ -278,25 +348,42 @@ class Recommender:
             search = self._cached_search = Search(self._model)
         return search
 
+    @property
+    def _rules(self) -> Rules:
+        rules = self._cached_rules = self._cached_rules or Rules(self._model)
+        return rules
+
     def _holding(self, model: Model | None) -> "Recommender":
         self._editable &= model is self._stored
-        self._stored, self._cached_search = model, None
+        self._stored, self._cached_search, self._cached_rules, self._customers = model, None, None, None
         return self
 
     def _k(self, k: int) -> int:
         return min(_positive("k", k), self._model.learner.items)
 
-    def _allowed(self, allow: Items | None, deny: Items | None, warn: bool = True) -> Tensor | None:
-        mask = allowed_rows(self.items, allow, deny, warn)
-        return None if mask is None else torch.from_numpy(mask).to(self.learner.device)
-
-    def _named(
-        self, scores: list[float], rows: Any, unknown: Iterable[str] = (), popular: bool = False
-    ) -> Recommendations:
+    def _query(
+        self,
+        history: Items = (),
+        k: int = 10,
+        user: object = None,
+        exclude_seen: bool | None = None,
+        allow: Items | None = None,
+        deny: Items | None = None,
+        categories: Items | None = None,
+        warn: bool = True,
+    ) -> Query:
         model = self._model
-        return Recommendations(
-            map(Recommendation, model.items.texts(rows), scores), unknown, popular, model.titles
-        )
+        rows, unknown = known_rows(model.items, history, "history", warn)
+        choice = self._rules.choice(allow, deny, categories, warn)
+        hide = model.learner.settings.exclude_seen if exclude_seen is None else exclude_seen
+        query = Query(rows, self._k(k), hide, choice, unknown + choice.unknown)
+        return query if user is None else for_customer(query, user, self._customers, model, warn)
+
+    def _answered(self, query: Query, found: Found) -> Recommendations:
+        model, (scores, rows) = self._model, found
+        entries = map(Recommendation._make, zip(model.items.texts(rows), scores, strict=True))
+        unknown, popular = dict.fromkeys(query.unknown), not len(query.history)
+        return Recommendations(entries, unknown, popular, model.titles, query.unknown_user)
 
     def _log(self, data: Any, options: dict[str, Any]) -> Log:
         """In the model's rows, without guests, and without the events whose items it lacks."""

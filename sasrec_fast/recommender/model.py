@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data import HeldOut, Ids, Log, Split
+from ..data import HeldOut, Ids, ItemInfo, Log, Split
 from ..data.footprint import Footprint
 from ..errors import InputError
 from ..model.learner import Learner
@@ -67,6 +67,8 @@ class Model:
     footprint: Footprint | None = None  # None if it was imported, or stored in format 1
     measured: Measured | None = None
     version: str = ""  # follows from its files, once it has some
+    categories: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    available: dict[str, bool] = field(default_factory=dict)  # an item that is not listed is available
 
     @classmethod
     def around(cls, network: SASRec, items: Ids, counts: Any) -> "Model":
@@ -85,6 +87,16 @@ class Model:
             **{name: getattr(config, name) for name in NETWORK_SETTINGS},
         )
         return cls(SASRecLearner(settings, config.items, 0, network), items, np.concatenate([[0], counts]))
+
+    @property
+    def item_info(self) -> ItemInfo:
+        return ItemInfo(self.titles, self.categories, self.available)
+
+    def describe(self, info: ItemInfo) -> None:
+        """Overrides, item by item. The dicts are replaced, never edited, as copies of a model share them."""
+        self.titles = self.titles | self.items.keyed(info.titles)
+        self.categories = self.categories | self.items.keyed(info.categories)
+        self.available = self.available | self.items.keyed(info.available)
 
     def user_rows(self, log: Log) -> np.ndarray:
         users = self.users

@@ -22,9 +22,9 @@ class Explanation:
     reasons: list[str]  # in words, the strongest signal first
 
 
-def explain(search: Search, history: list[int], rows: list[int]) -> list[Explanation]:
+def explain(search: Search, history: list[int], rows: list[int], user: int = -1) -> list[Explanation]:
     model, signals = search.model, search.learner.signals
-    parts = search.parts(history, rows)
+    parts = search.parts(history, rows, user)
 
     def name(row: int) -> str:
         return model.titles.get(item := model.items.texts([row])[0], item)

@@ -1,6 +1,5 @@
 """What recommending gives, and the files that hold many users' lists."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -10,13 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..data import Ids
+from ..data.cells import csv_cell
 from ..disk.atomic import replacing_file
 from ..errors import InputError
 
-_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _LARGEST = float(np.finfo(np.float32).max)  # JSON has no infinity
-_NEEDS_QUOTES = re.compile('[",;\t\r\n]')
 
 
 class Recommendation(NamedTuple):
@@ -33,9 +30,11 @@ class Recommendations(list[Recommendation]):
         unknown: Iterable[str] = (),
         popular: bool = False,
         titles: Mapping[str, str] | None = None,
+        unknown_user: bool = False,
     ) -> None:
         super().__init__(found)
-        self.unknown = list(unknown)  # the history's items that the model does not know
+        self.unknown = list(unknown)  # the items, in any list that was given, that the model does not know
+        self.unknown_user = unknown_user  # a user was named whom the log does not have
         self.popular = popular
         self.titles = {item: titles[item] for item, _ in self if item in titles} if titles else {}
 
@@ -44,12 +43,14 @@ class Recommendations(list[Recommendation]):
         return [item for item, _ in self]
 
     def to_dict(self) -> dict[str, Any]:
-        rows = [
-            {"item": item, "score": min(score, _LARGEST)}
-            | ({"title": self.titles[item]} if item in self.titles else {})
-            for item, score in self
+        rows: list[dict[str, Any]] = [
+            {"item": item, "score": _LARGEST if score > _LARGEST else score} for item, score in self
         ]
-        return {"items": rows, "unknown": self.unknown, "popular": self.popular}
+        for row in rows if self.titles else ():
+            if row["item"] in self.titles:
+                row["title"] = self.titles[row["item"]]
+        found = {"items": rows, "unknown": self.unknown, "popular": self.popular}
+        return found | {"unknown_user": True} if self.unknown_user else found
 
     def write(self, path: str | Path) -> None:
         """As `UserLists.write`, with an empty user."""
@@ -176,10 +177,3 @@ class UserLists:
         with pyarrow.parquet.ParquetWriter(path, first.schema) as writer:
             for table in chain([first], tables):
                 writer.write_table(table)
-
-
-def csv_cell(text: str) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    if _FORMULA.match(text) and not _NUMBER.fullmatch(text):
-        text = "'" + text
-    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text

@@ -47,20 +47,24 @@ class Search:
     def _read_stamp(self) -> list[tuple[int, int]]:
         return [(table.data_ptr(), 0 if table.is_inference() else table._version) for table in self._weights]
 
-    def one(self, history: list[int], k: int, exclude: list[int], allowed: Tensor | None) -> Found:
+    def one(
+        self, history: list[int], k: int, exclude: list[int], allowed: Tensor | None, user: int = -1
+    ) -> Found:
         if self.searcher is not None:
             return self.searcher(history, k, exclude, allowed)
         histories = Histories.from_lists([history])
-        user, extras = self.learner.user_vectors(histories), self._extras(histories)
-        return self._nearest(user, self.table, k, exclude, allowed, extras)
+        vector, extras = self.learner.user_vectors(histories, np.array([user])), self._extras(histories)
+        return self._nearest(vector, self.table, k, exclude, allowed, extras)
 
-    def parts(self, history: list[int], rows: list[int]) -> dict[str, list[float]]:
+    def parts(self, history: list[int], rows: list[int], user: int = -1) -> dict[str, list[float]]:
         """What these items' scores are sums of. It takes no pass over the catalogue."""
         if not history:
             return {"popularity": self._by_popularity[1][rows].tolist()}
         histories = Histories.from_lists([history])
         candidates = torch.tensor([rows], dtype=torch.int32, device=self.device)
-        parts = {"network": self.learner.user_vectors(histories) @ self.table[candidates[0]].T}
+        parts = {
+            "network": self.learner.user_vectors(histories, np.array([user])) @ self.table[candidates[0]].T
+        }
         if self.signals:
             parts |= self.signals.parts(
                 self.backend, as_ragged(histories).to(self.device), candidates
@@ -68,7 +72,12 @@ class Search:
         return {name: part[0].tolist() for name, part in parts.items()}
 
     def many(
-        self, histories: Histories, users: np.ndarray, k: int, exclude_seen: bool, allowed: Tensor | None
+        self,
+        histories: Histories,
+        users: np.ndarray,
+        k: int,
+        excluded: Histories | None,
+        allowed: Tensor | None,
     ) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
         """Each block's range, scores and rows. Empty histories get the popular items."""
         for start, end in blocks_of(
@@ -76,7 +85,9 @@ class Search:
         ):
             block = histories.select(slice(start, end))
             vectors = self.learner.user_vectors(block, users[start:end])
-            exclude = as_ragged(block).to(self.device) if exclude_seen else None
+            exclude = (
+                None if excluded is None else as_ragged(excluded.select(slice(start, end))).to(self.device)
+            )
             found = self.backend.top_k(vectors, self.table, k, exclude, allowed, self._extras(block))
             scores, rows = (part.cpu().numpy() for part in found)
             if (empty := block.lengths == 0).any():

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data import Ids
+from ..data import Ids, ItemInfo
 from ..data.footprint import Footprint
 from ..disk.atomic import damaged, read_json, replacing_folder, write_json
 from ..disk.tensors import grouped, read_tensors, ungrouped, write_tensors
@@ -80,6 +81,7 @@ def save_model(model: Model, path: str | Path) -> None:
         "report": {key: value for key, value in model.report.items() if key != "settings"},
     }
     items = {"ids": model.items.tolist(), "events": model.counts[1:].tolist(), "titles": model.titles}
+    items |= {"categories": model.categories, "available": model.available}
     with replacing_folder(check_destination(path), OWN_FILES, last=MANIFEST) as draft:
         write_tensors(draft / WEIGHTS, learner.network.state_dict())
         if learner.signals:
@@ -96,7 +98,15 @@ def save_model(model: Model, path: str | Path) -> None:
     model.version = _version(checksums)
 
 
-def load_model(path: str | Path, backend: str = "auto", device: str = "cpu") -> Model:
+def copy_files(source: Path, draft: Path) -> None:
+    """A model's own files. They keep their times, which tell its age."""
+    for name in OWN_FILES:
+        if (source / name).is_file():
+            shutil.copy2(source / name, draft / name)
+
+
+def load_model(path: str | Path, backend: str = "auto", device: str = "cpu", recorded: bool = True) -> Model:
+    """Without its record, a model can recommend, but must not be evaluated, continued or saved."""
     folder = Path(os.path.expanduser(path))
     manifest = _read_manifest(folder)
     check_device(device)
@@ -108,7 +118,7 @@ def load_model(path: str | Path, backend: str = "auto", device: str = "cpu") -> 
         checksums, data_options = dict(manifest["checksums"]), dict(manifest["data_options"])
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise damaged(folder / MANIFEST, error) from error
-    items, counts, titles = _read_items(_part(folder, ITEMS))
+    items, counts, info = _read_items(_part(folder, ITEMS))
     if len(items) != size:
         raise InputError(
             f"{folder / ITEMS} lists {len(items):,} items, but the model has {size:,}: "
@@ -124,7 +134,7 @@ def load_model(path: str | Path, backend: str = "auto", device: str = "cpu") -> 
     if SIGNALS in checksums:
         learner.signals = _read_signals(_part(folder, SIGNALS), learner)
     users = _read_users(_part(folder, USERS), user_count) if learner.knows_users else None
-    record = read_tensors(_part(folder, RECORD)) if RECORD in checksums else {}
+    record = read_tensors(_part(folder, RECORD)) if recorded and RECORD in checksums else {}
     # After the reading, so that a folder which is replaced meanwhile cannot give a mixture.
     for name in checksums.keys() & OWN_FILES | {WEIGHTS, ITEMS}:
         if _checksum(_part(folder, name)) != checksums.get(name):
@@ -135,7 +145,8 @@ def load_model(path: str | Path, backend: str = "auto", device: str = "cpu") -> 
     if report:
         report["settings"] = manifest["settings"]
     epochs, version = _read_epochs(folder / METRICS), _version(checksums)
-    model = Model(learner, items, counts, users, titles, report, epochs, data_options, version=version)
+    model = Model(learner, items, counts, users, info.titles, report, epochs, data_options, version=version)
+    model.categories, model.available = info.categories, info.available
     return _with_record(model, record, folder / RECORD)
 
 
@@ -194,20 +205,23 @@ def _part(folder: Path, name: str) -> Path:
     return folder / name
 
 
-def _read_items(path: Path) -> tuple[Ids, np.ndarray, dict[str, str]]:
+def _read_items(path: Path) -> tuple[Ids, np.ndarray, ItemInfo]:
     stored = read_json(path)
     try:
         items, counts = Ids(stored["ids"]), np.array([0, *stored["events"]], np.int64)
         titles = {item: str(title) for item, title in stored["titles"].items()}
+        categories = {item: tuple(map(str, names)) for item, names in stored.get("categories", {}).items()}
+        available = {item: bool(flag) for item, flag in stored.get("available", {}).items()}
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise damaged(path, error) from error
     if len(counts) != len(items) + 1:
         raise damaged(path, f"{len(items):,} ids beside {len(counts) - 1:,} counts")
-    return items, counts, titles
+    return items, counts, ItemInfo(titles, categories, available)
 
 
 def _read_signals(path: Path, learner: Learner) -> Signals:
-    state = read_tensors(path)
+    # Copies: the tensors map the file, and a server must outlive somebody writing over it.
+    state = {name: tensor.clone() for name, tensor in read_tensors(path).items()}
     if not all_finite(state):
         raise damaged(path, "it holds values that are not finite")
     try:

@@ -28,7 +28,7 @@ def unlearnt_cases(model: Model, source: Source, on: str, sample: int | None) ->
     if len(cases := cases_beyond(learnt_events(model, log))):
         logger.info(f"scoring {len(cases):,} cases whose targets are new to the model")
         return model.learner, log, cases.sample(sample or len(cases))
-    if (learnt := _learnt_when_measured(model, log)) is not None and len(cases := cases_beyond(learnt)):
+    if (learnt := learnt_when_measured(model, log)) is not None and len(cases := cases_beyond(learnt)):
         logger.info(
             f"scoring the weights from before the refit, on {len(cases):,} cases that are new to them"
         )
@@ -73,7 +73,7 @@ def learnt_events(model: Model, log: Log) -> np.ndarray:
     return np.zeros_like(lengths)
 
 
-def _learnt_when_measured(model: Model, log: Log) -> np.ndarray | None:
+def learnt_when_measured(model: Model, log: Log) -> np.ndarray | None:
     if model.measured is None or not model.measured.weights:
         return None
     if model.measured.footprint is not None:

@@ -7,9 +7,9 @@ from typing import Any
 
 import jinja2
 
+from ..data.cells import csv_cell
 from ..disk.atomic import read_json, replacing_file, write_json
 from ..errors import InputError
-from ..recommender.recommendations import csv_cell
 from ..version import __version__
 from .lab import Lab
 from .machine import describe

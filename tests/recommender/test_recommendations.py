@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sasrec_fast.data.cells import csv_cell
 from sasrec_fast.recommender import UnknownItemsWarning, search
-from sasrec_fast.recommender.recommendations import csv_cell
 
 
 def test_csv_and_parquet_hold_the_lists_whatever_the_blocks(model, shop, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
-"""A table of items: which columns hold the id, the title and the categories."""
+"""A table of items: which columns hold the id, the title, the categories and the availability."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from ...errors import InputError
+from ..cells import unguarded
 from ..options import ReadOptions
 from .formats import open_sources
 from .layout import UnclearHeaderError
@@ -25,13 +27,17 @@ _TITLE = (
     ".*description",
 )
 _CATEGORY = (".*genres?", "category|categories", ".*categor.*", "class|department|type|tags")
+_AVAILABLE = ("(is)?available|availability", "(is)?instock")
+_YES, _NO = "true|t|yes|y|1|instock|available", "false|f|no|n|0|outofstock|unavailable"
+_ANSWERS = dict.fromkeys(_YES.split("|"), True) | dict.fromkeys(_NO.split("|"), False)
 
-Catalogue = tuple[dict[str, str], dict[str, tuple[str, ...]]]
+Catalogue = tuple[dict[str, str], dict[str, tuple[str, ...]], dict[str, bool]]
 Value = TypeVar("Value")
 
 
 def read_catalogue(data: Any, encoding: str | None, header: bool | None = None) -> Catalogue:
-    """Titles and categories by id. Of several rows for one item, the commonest value counts."""
+    """By id. Of several rows for one item, the commonest title and categories count, and the last stock."""
+    stock: dict[str, str] = {}
     titles: Counter[tuple[str, str]] = Counter()
     categories: Counter[tuple[str, tuple[str, ...]]] = Counter()
     sources = open_sources(data, ReadOptions(header=header, encoding=encoding), Ledger(), _roles)
@@ -43,11 +49,23 @@ def read_catalogue(data: Any, encoding: str | None, header: bool | None = None) 
                     titles.update(zip(ids, as_text(chunk.columns["title"], "title").to_pylist(), strict=True))
                 if "category" in chunk.columns:
                     categories.update(zip(ids, _lists(chunk.columns["category"]), strict=True))
+                if "available" in chunk.columns:
+                    cells = respelt(as_text(chunk.columns["available"], "available")).to_pylist()
+                    stock.update(zip(ids, cells, strict=True))
     except UnclearHeaderError:  # taken for data, a header only gives a title to an item that no log has
         return read_catalogue(data, encoding, header=False)
     except InputError as error:  # the flags for reading DATA do not reach this file
         raise InputError(str(error).removesuffix(", or drop such rows with --skip-bad-rows")) from None
-    return _commonest(titles), _commonest(categories)
+    available = {unguarded(item): _is_yes(item, cell) for item, cell in stock.items() if cell not in MISSING}
+    named = {unguarded(item): unguarded(title) for item, title in _commonest(titles).items()}
+    return named, _commonest(categories), available
+
+
+def _is_yes(item: str, cell: str) -> bool:
+    answer = _ANSWERS.get(re.sub("[ _]", "", cell.lower()))
+    if answer is None:
+        raise InputError(f"the items file says that {item!r} is available {cell!r:.60}. Write true or false")
+    return answer
 
 
 def _commonest(counts: Counter[tuple[str, Value]]) -> dict[str, Value]:
@@ -71,12 +89,12 @@ def _roles(source: Source) -> Roles:
     if not source.has_header:  # id, title and, as in MovieLens's movies.dat, perhaps genres
         return dict(zip(("id", "title", "category"), columns[: 3 if len(columns) == 3 else 2], strict=False))
     roles = {"id": (called(columns, _ID) or columns)[0]}
-    for role, names in (("category", _CATEGORY), ("title", _TITLE)):
+    for role, names in (("available", _AVAILABLE), ("category", _CATEGORY), ("title", _TITLE)):
         if found := called([column for column in columns if column not in roles.values()], names):
             roles[role] = found[0]
     if len(roles) == 1:
         raise InputError(
             f"{source.name} has no column that looks like a title or a category.\n"
-            f"  columns: {listing(columns)}\n  call them item, title and category"
+            f"  columns: {listing(columns)}\n  call them item, title, category and available"
         )
     return roles

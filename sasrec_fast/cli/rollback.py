@@ -1,0 +1,14 @@
+"""sasrec-fast rollback"""
+
+import click
+
+from .terminal import note
+
+
+@click.command()
+@click.argument("model")
+def command(model: str) -> None:
+    """Bring back the model that `train` last replaced in MODEL. A second call undoes the first."""
+    from ..recommender import roll_back
+
+    note(f"{model} now holds version {roll_back(model)}")

@@ -1,0 +1,85 @@
+"""The safety net under a run that replaces a model."""
+
+import random
+
+import pytest
+from click.testing import CliRunner
+
+from sasrec_fast import InputError, Recommender
+from sasrec_fast.cli import main
+from sasrec_fast.recommender import WorseModelError, roll_back
+
+
+@pytest.fixture
+def folder(model, tmp_path):
+    model.copy().save(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def version(folder):
+    return Recommender.load(folder).version
+
+
+@pytest.mark.parametrize("continued", [False, True])
+def test_an_export_with_other_ids_is_refused_before_training(folder, histories, table, quick, continued):
+    prefixed = table({user: [f"SKU-{item}" for item in items] for user, items in histories.items()})
+    before, events = version(folder), []
+    with pytest.raises(WorseModelError, match=r"only 0% .* look like 'SKU-.*--force"):
+        Recommender(**quick).fit(
+            prefixed, out=folder, start_from=folder if continued else None, callbacks=[events.append]
+        )
+    assert not events and version(folder) == before and list(folder.parent.iterdir()) == [folder]
+
+
+def test_an_export_that_was_cut_short_is_refused_unless_it_continues(folder, histories, table, quick):
+    part = table(dict(list(histories.items())[:100]))
+    with pytest.raises(WorseModelError, match="this log has only"):
+        Recommender(**quick).fit(part, out=folder)
+    assert Recommender(epochs=1).fit(part, out=folder, start_from=folder).version == version(folder)
+
+
+def test_an_export_in_a_jumbled_order_is_refused(folder, histories, table, quick):
+    everything = [item for items in histories.values() for item in items]
+    random.Random(0).shuffle(everything)
+    jumbled = table({user: [everything.pop() for _ in items] for user, items in histories.items()})
+    with pytest.raises(WorseModelError, match="has fallen from"):
+        Recommender(**quick).fit(jumbled, out=folder)
+
+
+def test_a_clearly_worse_model_is_set_aside_unless_forced(folder, shop):
+    before = version(folder)
+    with pytest.raises(WorseModelError, match="on 500 validation cases, NDCG@10 is"):
+        Recommender(model="popularity").fit(shop, out=folder)
+    assert version(folder) == before
+    assert Recommender.load(folder.with_name("model.refused")).settings.model == "popularity"
+    assert Recommender(model="popularity").fit(shop, out=folder, force=True).version == version(folder)
+    assert version(folder.with_name("model.previous")) == before
+
+
+def test_a_model_is_not_favoured_for_what_it_learnt_by_heart(table, tmp_path):
+    """On a log of pure chance, the refitted model knows the validation targets and the new one cannot."""
+    chance = random.Random(0)
+    log = table({f"u{user}": [f"i{item}" for item in chance.sample(range(300), 5)] for user in range(300)})
+    for _ in range(2):
+        last = Recommender(model="transitions").fit(log, out=tmp_path / "model")
+    assert last.version == version(tmp_path / "model") and "refit" in last.report
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["movable", "the working directory"])
+def test_rollback_swaps_a_model_with_the_one_it_replaced(folder, shop, quick, inside, monkeypatch):
+    monkeypatch.chdir(folder if inside else folder.parent)
+    with pytest.raises(InputError, match="no earlier model"):
+        roll_back(folder)
+    first, second = version(folder), Recommender(**quick, seed=1).fit(shop, out=folder).version
+    assert first != second == version(folder)
+    assert first in CliRunner().invoke(main, ["rollback", str(folder)]).stderr and version(folder) == first
+    assert roll_back(folder) == second == version(folder)
+
+
+def test_a_damaged_model_is_replaced_and_never_becomes_the_previous_one(folder, shop):
+    good = version(folder)
+    Recommender(model="popularity").fit(shop, out=folder, force=True)
+    (folder / "weights.safetensors").write_bytes(b"")
+    with pytest.warns(UserWarning, match="replaced unchecked"):
+        Recommender(model="popularity").fit(shop, out=folder)
+    assert roll_back(folder) == good
