@@ -82,8 +82,8 @@ class Recommender:
     ) -> "Recommender":
         """Trains a new model, or continues `start_from` with its catalogue grown. `data` may be a `Split`.
 
-        With `out` the model is saved there, and checkpoints are kept that `resume` continues from. A model that
-        is there gives way to a clearly worse one only with `force`. `items` is as for `update_items`.
+        With `out` the model is saved there, and checkpoints are kept that `resume` continues from. It takes
+        `force` to replace a model that is clearly better. `items` is as for `update_items`.
         """
         if resume and out is None:
             raise InputError("resume needs `out`, beside which the checkpoint lies")

@@ -123,7 +123,7 @@ def test_an_interrupted_run_is_never_lost(tmp_path):
         Recommender(**SMALL | {"epochs": 1}).fit(log, out=out)
     again = Recommender(**SMALL).fit(log, out=out, callbacks=[events.append])
     assert events[0].earlier and (again.item_vectors() == whole.item_vectors()).all()
-    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "model.previous"]
 
 
 def test_a_second_run_into_one_folder_is_refused(tmp_path):

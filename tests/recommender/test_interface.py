@@ -60,7 +60,7 @@ def test_one_switch_hides_seen_items_everywhere(table, name):
 
 def test_allow_and_deny(model):
     best = model.recommend(HISTORY).items
-    assert model.recommend(HISTORY, 8, deny=[*best[:2], "unknown"]).items == best[2:]
+    assert model.recommend(HISTORY, 8, deny=[*best[:2], "unknown"], warn=False).items == best[2:]
     assert (
         model.recommend(HISTORY, allow=[best[5], best[3], best[1], "mouse"], deny={best[1]}).items
         == best[3:6:2]
