@@ -6,17 +6,19 @@ from typing import NamedTuple
 import numpy as np
 
 from ..data import Histories
-from ..data.histories import blocks_of, offsets_of, starts_of_runs
+from ..data.histories import blocks_of, gather_runs, offsets_of, starts_of_runs
 
 _WINDOW = 10  # events to either side
 _MOST_FOLLOWERS = 128
 _MOST_ENTRIES = 16_000_000  # in all, at 20 bytes each
 _MOST_SAMPLED = 16_384  # of one item's events
-_BLOCK_EVENTS = 1 << 15
+_BLOCK_EVENTS = 1 << 12  # so that a block's pairs stay in the cache
 
-_DISTANCES = np.r_[1 : _WINDOW + 1, -1 : -_WINDOW - 1 : -1]
+_DISTANCES = np.r_[1 : _WINDOW + 1, -1 : -_WINDOW - 1 : -1].astype(np.int8)
 # What a neighbour at each distance adds to the counts of coming later, coming earlier and coming next.
-_WEIGHTS = np.stack([_DISTANCES > 0, _DISTANCES < 0, _DISTANCES == 1]) / np.sqrt(np.abs(_DISTANCES))
+_WEIGHTS = np.stack([_DISTANCES > 0, _DISTANCES < 0, _DISTANCES == 1]) / np.sqrt(
+    abs(_DISTANCES), dtype=np.float32
+)
 LATER, EARLIER, NEXT, COSINE = range(4)
 
 
@@ -38,16 +40,20 @@ def count_followers(histories: Histories, events: np.ndarray, earlier: Earlier |
     roots = np.sqrt(events)
     limits = np.minimum(_MOST_FOLLOWERS, roots * (_MOST_ENTRIES / max(1.0, roots.sum())) + 1).astype(np.int64)
     lengths, kept_items, kept_strengths = np.zeros(len(events), np.int64), [], []
+    # A little against best-sellers, which come near everything and which the bias knows already.
+    discounts = ((events + 5) ** -0.25).astype(np.float32)
     for rows, pairs, sums in _neighbours(histories, len(events), earlier):
-        sources, targets = pairs >> 32, pairs.astype(np.int32)
-        # A little against best-sellers, which come near everything and which the bias knows already.
-        merit = ((sums[LATER] + sums[EARLIER] / 2) / (events[targets] + 5) ** 0.25).astype(np.float32)
-        order = np.argsort(sources << 32 | ~merit.view(np.uint32), kind="stable")
-        found = np.bincount(sources - rows.start, minlength=rows.stop - rows.start)
-        best = order[np.arange(len(order)) - np.repeat(offsets_of(found)[:-1], found) < limits[sources]]
-        lengths[rows] = np.minimum(found, limits[rows])
-        kept_items.append(targets[best])
-        kept_strengths.append(_strengths(sums[:, best], events[sources[best]], events[targets[best]]))
+        bounds = np.searchsorted(pairs, np.arange(rows.start, rows.stop + 1) << 32)
+        lengths[rows] = np.minimum(np.diff(bounds), limits[rows])
+        merit = (sums[LATER] + sums[EARLIER] / 2) * discounts[pairs.astype(np.int32)]
+        # An item's place in the block, then falling merit, then the index: sorting is quicker than argsort.
+        keys = ((pairs >> 32) - rows.start << 19 | ~merit.view(np.int32) >> 12 & 0x7FFFF) << 26
+        keys |= np.arange(len(keys))
+        keys.sort()
+        best = gather_runs(keys, bounds[:-1], lengths[rows])[0] & (1 << 26) - 1
+        sources, targets = pairs[best] >> 32, pairs[best].astype(np.int32)
+        kept_items.append(targets)
+        kept_strengths.append(_strengths(sums[:, best], events[sources], events[targets]))
     return Followers(
         offsets_of(lengths),
         np.concatenate([*kept_items, np.zeros(1, np.int32)]),
@@ -74,25 +80,37 @@ def _neighbours(
 ) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
     """For each range of items: sorted pairs (item << 32 | neighbour), and their sums [3, pairs]."""
     items, counts = histories.items, histories.item_counts(rows - 1)
-    by_item, starts = np.argsort(items, kind="stable"), offsets_of(counts)
+    by_item, starts = items.astype(np.int64) << 32, offsets_of(counts)
+    by_item |= np.arange(len(items), dtype=np.uint32)
+    by_item.sort()
+    before, after = _room(histories)
     strides = -(-counts // _MOST_SAMPLED)
     work = np.minimum(counts, _MOST_SAMPLED) + (1 if earlier is None else _MOST_FOLLOWERS // _WINDOW)
     for first, last in blocks_of(offsets_of(work), _BLOCK_EVENTS):
-        places = by_item[starts[first] : starts[last]]
+        places = by_item[starts[first] : starts[last]] & 0xFFFFFFFF
         places = places[np.arange(len(places)) % strides[items[places]] == 0]
-        users = np.searchsorted(histories.offsets, places, "right")
-        near = places[:, None] + _DISTANCES
-        inside = (near >= histories.offsets[users - 1, None]) & (near < histories.offsets[users, None])
-        keys = (items[places, None] - np.int64(first)) << 32 | items.take(near, mode="clip")
-        keys = np.sort((keys << 5 | np.arange(len(_DISTANCES)))[inside])
-        fresh = starts_of_runs(keys >> 5)
-        pairs, index, distances = (keys[fresh] >> 5) + (first << 32), np.cumsum(fresh) - 1, keys & 31
-        sums = (
-            np.stack([np.bincount(index, weights[distances]) for weights in _WEIGHTS]) * strides[pairs >> 32]
-        )
+        own = items[places].astype(np.int64)
+        keys = (own[:, None] - first << 37) + np.arange(len(_DISTANCES))
+        keys += items.take(places[:, None] + _DISTANCES, mode="clip").astype(np.int64) << 5
+        keys = keys[(after[places, None] >= _DISTANCES) & (before[places, None] >= -_DISTANCES)]
+        keys.sort()
+        starts_of_pairs = np.flatnonzero(starts_of_runs(keys >> 5))
+        pairs, terms = (keys[starts_of_pairs] >> 5) + (first << 32), _WEIGHTS.take(keys & 31, 1)
+        sums = np.add.reduceat(terms, starts_of_pairs, 1) if len(keys) else terms
+        if strides[first:last].max() > 1:
+            sums *= strides[pairs >> 32]
         if earlier is not None:
             pairs, sums = _with_earlier(pairs, sums, earlier, first, last)
         yield slice(first, last), pairs, sums
+
+
+def _room(histories: Histories) -> np.ndarray:
+    """How many events of the same user come before each event, and after it, up to the window. [2, events]"""
+    room, lengths = np.full((2, histories.events), _WINDOW, np.int8), histories.lengths
+    for place in range(_WINDOW):
+        room[0, histories.offsets[:-1][lengths > place] + place] = place
+        room[1, histories.offsets[1:][lengths > place] - 1 - place] = place
+    return room
 
 
 def _with_earlier(
@@ -106,4 +124,4 @@ def _with_earlier(
     )
     pairs, index = np.unique(np.r_[pairs, sources << 32 | items[entries]], return_inverse=True)
     terms = np.concatenate([sums, _sums(strengths[entries], earlier.events[sources])], 1)
-    return pairs, np.stack([np.bincount(index, term) for term in terms])
+    return pairs, np.stack([np.bincount(index, term) for term in terms]).astype(np.float32)
