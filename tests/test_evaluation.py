@@ -11,8 +11,9 @@ from sasrec_fast.data import HeldOut, Histories, Ids, Log, leave_one_out, shop_l
 from sasrec_fast.evaluation import evaluator as evaluation
 from sasrec_fast.evaluation.evaluator import Evaluator, evaluate
 from sasrec_fast.evaluation.metrics import Evaluation
+from sasrec_fast.evaluation.popular import popular_negatives
 from sasrec_fast.ops.definition.ranking import MISS
-from sasrec_fast.spec.settings import Settings
+from sasrec_fast.spec.settings import TEST_SAMPLINGS, Settings
 from sasrec_fast.training.models import make_learner
 
 
@@ -99,6 +100,22 @@ def test_negatives_are_uniform_over_the_unseen_items():
         ranks = evaluate(learner, cases, exclude_seen=exclude_seen).ranks["sampled"]
         assert ranks.mean() == pytest.approx(100 * share, abs=4 * 5 / 200**0.5)
         assert len(set(ranks)) > 10
+
+
+def test_popular_negatives_are_distinct_unseen_and_in_proportion():
+    events, avoided = np.repeat([0, 1, 2, 3, 4], [50, 900, 30, 15, 5]), Histories.from_lists([[1]] * 2000)
+    drawn = popular_negatives(events, avoided, 4, seed=0, first=0)
+    assert (np.sort(drawn) == [0, 2, 3, 4]).all() and not drawn[:, 3].any()
+    assert np.bincount(drawn[:, 0])[2:] / 2000 == pytest.approx([0.6, 0.3, 0.1], abs=4 * 0.5 / 2000**0.5)
+    assert (popular_negatives(events, avoided.select(slice(5)), 4, seed=0, first=7) == drawn[7:12]).all()
+
+
+def test_popular_negatives_take_away_what_popularity_gains():
+    split = leave_one_out(shop_log(150))
+    learner = scoring(split.train.item_counts(len(split.log.items))[1:].tolist())
+    uniform, popular = (evaluate(learner, split.test, negatives=10, sampling=way) for way in TEST_SAMPLINGS)
+    assert popular.metric("sampled", "mrr@10") < uniform.metric("sampled", "mrr@10")
+    assert popular.to_dict()["sampling"] == "popularity"
 
 
 def test_a_user_with_no_possible_negative_is_scored():

@@ -20,6 +20,7 @@ _COMMANDS = {
     "prepare": "Store a log in a compact form that every command takes as DATA.",
     "train": "Train a model on a log.",
     "evaluate": "Score a model on a log's held-out events.",
+    "compare": "Test whether two models differ by more than chance.",
     "recommend": "Recommend for one history, or for every user in a log.",
     "similar": "List the items nearest to an item.",
     "rank": "Put a given list of items in the order that suits a history.",

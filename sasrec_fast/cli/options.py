@@ -7,6 +7,7 @@ import click
 
 from ..data.text import decoded
 from ..spec.config import BACKENDS
+from ..spec.settings import TEST_SAMPLINGS
 
 if TYPE_CHECKING:
     from ..recommender import Recommender
@@ -48,6 +49,28 @@ seen_option = click.option(
     "exclude_seen",
     default=None,
     help="Whether a history's own items are removed.  [default: removed, unless repeats are common]",
+)
+scoring_options = together(
+    click.option(
+        "--on",
+        type=click.Choice(["test", "validation"]),
+        default="test",
+        show_default=True,
+        help="The targets.",
+    ),
+    click.option("--negatives", type=int, default=100, show_default=True, help="For the sampled protocol."),
+    click.option(
+        "--sampling",
+        type=click.Choice(TEST_SAMPLINGS),
+        default="uniform",
+        show_default=True,
+        help="Of those.",
+    ),
+    click.option("--seed", type=int, default=0, show_default=True, help="Of those negatives."),
+    click.option(
+        "--users", type=click.IntRange(1), metavar="N", help="Score a seeded sample.  [default: as train did]"
+    ),
+    seen_option,
 )
 items_option = click.option(
     "--items",

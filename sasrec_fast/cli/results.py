@@ -12,23 +12,44 @@ if TYPE_CHECKING:
     from ..recommender import Recommendations
 
 
-def print_metrics(named: Mapping[str, dict[str, Any]]) -> None:
+def print_metrics(named: Mapping[str, dict[str, Any]], groups: Mapping[str, Any] | None = None) -> None:
     """Each value is an `Evaluation.to_dict()`. Every figure stands beside its protocol."""
     results = list(named.items())
     metrics = list(results[0][1].get("full") or results[0][1]["sampled"])
     rows = []
     for protocol in PROTOCOLS:
-        for name, result in results:
+        for name, result in (*results, *(groups or {}).items()):
             if protocol in result and (protocol == "full" or not _is_baseline(name)):
-                against = "full catalogue" if protocol == "full" else f"{result['negatives']} sampled"
                 seen = "removed" if result["exclude_seen"] else "kept"
                 figures = [f"{result[protocol][m]:.4f}" if m in result[protocol] else "" for m in metrics]
-                rows.append([name, against, seen, f"{result['users']:,}", *figures])
+                rows.append([name, _rivals(protocol, result), seen, f"{result['users']:,}", *figures])
     header = ["", "ranked against", "seen items", "users", *map(str.upper, metrics)]
     print_table(header, rows, right=range(3, len(header)))
     for name, result in results:
         for remark in () if _is_baseline(name) else _remarks(result):
             click.echo(f"{name}: {remark}")
+
+
+def print_seeds(report: dict[str, Any]) -> None:
+    summary, on = report["seeds"], "test" if report["test"] else "validation"
+    click.echo(
+        f"The mean and standard deviation over {len(summary['seeds'])} seeds; the first one's model is kept:"
+    )
+    metrics = list(summary[on]["sampled"])
+    rows = [
+        [
+            on,
+            _rivals(protocol, report[on]),
+            *("{mean:.4f} +/- {spread:.4f}".format(**found[m]) for m in metrics),
+        ]
+        for protocol, found in summary[on].items()
+    ]
+    print_table(["", "ranked against", *map(str.upper, metrics)], rows)
+
+
+def _rivals(protocol: str, result: dict[str, Any]) -> str:
+    drawn = "by popularity" if result.get("sampling") == "popularity" else "sampled"
+    return "full catalogue" if protocol == "full" else f"{result['negatives']} {drawn}"
 
 
 def _is_baseline(name: str) -> bool:

@@ -8,7 +8,7 @@ import click
 
 from .data_options import DataFlags, data_options
 from .options import items_option
-from .results import print_metrics
+from .results import print_metrics, print_seeds
 from .setting_options import overrides_from, setting_options
 from .terminal import json_option, note, print_json
 
@@ -21,6 +21,9 @@ from .terminal import json_option, note, print_json
     "--from", "old", metavar="OLD_MODEL", help="Continue this model, with its settings and item rows."
 )
 @click.option("--force", is_flag=True, help="Replace the model at --out even if it is clearly better.")
+@click.option(
+    "--seeds", type=click.IntRange(1), default=1, metavar="N", help="Report the mean and spread of N seeds."
+)
 @items_option
 @json_option
 @setting_options
@@ -31,6 +34,7 @@ def command(
     resume: bool,
     force: bool,
     old: str | None,
+    seeds: int,
     titles: str | None,
     as_json: bool,
     data_flags: DataFlags,
@@ -57,6 +61,7 @@ def command(
             resume=resume,
             force=force,
             start_from=old,
+            seeds=seeds,
             items=titles,
             callbacks=callbacks,
             team=team,
@@ -85,4 +90,6 @@ def _print_report(report: dict[str, Any], out: str) -> None:
         print_metrics(scored)
         if "refit" in report:
             click.echo("After these figures were taken, the model went on to learn from the held-out events.")
+    if "seeds" in report:
+        print_seeds(report)
     note(f"saved {out}")

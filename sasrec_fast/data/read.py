@@ -39,6 +39,16 @@ def check_outside(source: Any, out: str | Path | None) -> None:
             raise InputError(f"{out} is inside {source}, and would be read as part of it. Write it elsewhere")
 
 
+def check_not_input(out: str | Path | None, *sources: Any) -> None:
+    """For a result that would be no substitute for the events that it replaced."""
+    for source in sources:
+        check_outside(source, out)
+        if out is not None and isinstance(source, str | Path):
+            source, target = (os.path.realpath(os.path.expanduser(path)) for path in (source, out))
+            if source == target:
+                raise InputError(f"{out} holds the events that are read. Write to another file")
+
+
 def prepare(source: Any, out: str | Path, options: ReadOptions | None = None) -> Log:
     """Stores a log to be mapped. Events pass through scratch files beside `out`; ids stay in memory."""
     out = Path(os.path.expanduser(out))

@@ -16,8 +16,9 @@ from ..ops.definition.counters import step_keys
 from ..ops.definition.ranking import MISS
 from ..spec.config import Objective, SASRecConfig
 from ..spec.packed import Packed
-from ..spec.settings import PROTOCOLS, checked
+from ..spec.settings import PROTOCOLS, TEST_SAMPLINGS, checked
 from .metrics import COVERAGE_AT, Evaluation
+from .popular import popular_negatives
 
 # A block holds about this many input events and candidates in all.
 _BLOCK_ENTRIES = 1 << 18
@@ -35,8 +36,8 @@ class _Block(NamedTuple):
 class Evaluator:
     """Scores one held-out set again and again, keeping its inputs and negatives between calls.
 
-    The negatives follow from `seed` and the case alone. They are drawn uniformly, with replacement, and are
-    never a target or, with `exclude_seen`, an item of the input. `exclude_seen` defaults to the model's.
+    The negatives follow from `seed` and the case alone. `uniform` ones are drawn with replacement. None is
+    a target or, with `exclude_seen`, an item of the input. `exclude_seen` defaults to the model's.
     `user_rows` maps the log's users to the model's, where those differ.
     """
 
@@ -47,6 +48,7 @@ class Evaluator:
         protocols: Sequence[str] = PROTOCOLS,
         exclude_seen: bool | None = None,
         negatives: int = 100,
+        sampling: str = "uniform",
         seed: int = 0,
         user_rows: np.ndarray | None = None,
         team: Processes | None = None,
@@ -55,12 +57,13 @@ class Evaluator:
     ) -> None:
         for protocol in protocols:
             check_choice("protocol", protocol, PROTOCOLS)
+        check_choice("sampling of negatives", sampling, TEST_SAMPLINGS)
         if not 1 <= checked("negatives", negatives, int) <= 100_000:
             raise InputError(f"sampled evaluation takes 1 to 100,000 negatives, not {negatives}")
         if not len(held_out):
             raise InputError("no events are held out to score: leave one out needs users with 3 or more")
         self.held_out, self.protocols, self.exclude_seen = held_out, tuple(protocols), exclude_seen
-        self.negatives, self.seed, self.user_rows = negatives, seed, user_rows
+        self.negatives, self.sampling, self.seed, self.user_rows = negatives, sampling, seed, user_rows
         self.team, self.keep, self.coverage = team, keep, coverage and "full" in protocols
         self._kept: dict[tuple[int, bool, torch.device], list[_Block]] = {}
 
@@ -86,6 +89,7 @@ class Evaluator:
             case_users=self.held_out.users,
             exclude_seen=exclude_seen,
             negatives=self.negatives,
+            by_popularity=self.sampling == "popularity",
         )
 
     def _scored(
@@ -141,6 +145,11 @@ class Evaluator:
             yield _Block(inputs, users, owners, wanted, answers.among(inputs), candidates)
 
     def _draw(self, learner: Learner, avoided: Histories, first_case: int) -> Tensor:
+        if self.sampling == "popularity":
+            drawn = popular_negatives(
+                self.held_out.source.items, avoided, self.negatives, self.seed, first_case
+            )
+            return torch.from_numpy(drawn).to(learner.device)
         index = torch.arange(len(avoided) + 1, dtype=torch.int32, device=learner.device)
         one_token_each = Packed(index[1:], index[1:], index[1:], index, longest=1)
         return learner.backend.negatives(

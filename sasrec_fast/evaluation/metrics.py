@@ -30,6 +30,7 @@ class Evaluation:
     exclude_seen: bool
     negatives: int
     coverage: float = math.nan  # the share of the catalogue that is in some case's top 10
+    by_popularity: bool = False  # how the negatives were drawn
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "Evaluation":
@@ -109,6 +110,7 @@ class Evaluation:
             "cases": self.cases,
             "exclude_seen": self.exclude_seen,
             "negatives": self.negatives,
+            "sampling": "popularity" if self.by_popularity else "uniform",
             "unknown_targets": self.unknown_targets,
             "seen_targets": self.seen_targets,
             **self.figures(ks),

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
+from copy import copy
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ from .continuing import (
 )
 from .model import Measured, Model, State
 from .replacing import Replacement
+from .seeds import over_seeds
 from .source import Source, check_numbering, logger, without_learnt
 from .storage import is_model, load_model, save_model
 from .titles import check_item_info
@@ -57,19 +59,22 @@ class Fitting:
     team: Processes | None = None
     info: ItemInfo = field(default_factory=ItemInfo)
     force: bool = False
+    seeds: int = 1
     model: Model | None = None
 
     def run(self) -> None:
         self.writes = self.team is None or self.team.rank == 0
         self.workspace = Workspace(self.out, self.writes) if self.out else None
         with self.workspace.locked() if self.workspace else nullcontext():
-            if not self._prepare():
-                return
+            unfinished = self._prepare()
+            if self.seeds > 1 and not self._is_measured():
+                raise InputError("several seeds need held-out events to score, and this run scores none")
             try:
-                self._train()
-                if self.replacement and self.model:
-                    self.replacement.make_way(self.model)
-                self._save(self.out)
+                if unfinished:
+                    self._train()
+                    if self.replacement and self.model:
+                        self.replacement.make_way(self.model)
+                    self._save(self.out)
             except (KeyboardInterrupt, OSError) as stop:
                 if self.workspace and self.workspace.can_resume():
                     stop.add_note("Repeat the command with --resume to continue.")
@@ -77,6 +82,26 @@ class Fitting:
             except DivergedError as error:
                 self._keep_last_good(error)
                 raise
+            if self.seeds > 1:
+                self._add_seeds()
+
+    def _is_measured(self) -> bool:
+        return bool(self.settings.eval_every and len(self.split.validation) + len(self.split.test))
+
+    def _add_seeds(self) -> None:
+        """The first seed's model stays: keeping the best would be choosing on the test."""
+        assert self.model is not None
+        reports = [self.model.report]
+        for step in range(1, self.seeds):
+            other = copy(self)
+            other.settings = self.settings.changed(seed=(self.settings.seed + step) % 2**63, refit=False)
+            other.workspace = None
+            other._train()
+            assert other.model is not None
+            reports.append(other.model.report)
+        self.model.report["seeds"] = over_seeds(reports)
+        if self.out and self.writes:
+            save_model(self.model, self.out)
 
     def _prepare(self) -> bool:
         """Reads the data and settles the settings. False if the run has finished already."""
@@ -157,7 +182,7 @@ class Fitting:
             report, epochs, measured = selection["report"], selection["epochs"], workspace.measured_weights()
             if report["data"]["fingerprint"] != fingerprint(split):
                 raise InputError("the unfinished run had other data. Leave --resume out to start again")
-        elif settings.refit and not (settings.eval_every and len(split.validation) + len(split.test)):
+        elif settings.refit and not self._is_measured():
             report, epochs = {}, []
         else:
             mixing = self._mixing(split)

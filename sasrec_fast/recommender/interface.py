@@ -16,7 +16,6 @@ from ..data.ids import id_text
 from ..data.read import check_outside
 from ..errors import InputError, check_choice
 from ..evaluation.evaluator import evaluate
-from ..evaluation.metrics import Evaluation
 from ..model.attention import attention_maps
 from ..model.learner import Learner, Processes
 from ..model.network import SASRec
@@ -25,6 +24,8 @@ from ..spec.packed import Packed
 from ..spec.settings import COUNTING_MODELS, PROTOCOLS, Settings, checked
 from ..training.events import Callback
 from ..training.presets import PRESET_NAMES, check_overrides
+from .breakdown import Breakdown
+from .comparing import Comparison, compare
 from .fitting import Fitting
 from .lookups import Items, known_rows
 from .model import Model
@@ -76,6 +77,7 @@ class Recommender:
         start_from: "Recommender | str | Path | None" = None,
         items: Any = None,
         force: bool = False,
+        seeds: int = 1,
         callbacks: Sequence[Callback] = (),
         team: Processes | None = None,
         **options: Any,
@@ -84,6 +86,7 @@ class Recommender:
 
         With `out` the model is saved there, and checkpoints are kept that `resume` continues from. It takes
         `force` to replace a model that is clearly better. `items` is as for `update_items`.
+        Further `seeds` train again, for `report["seeds"]` alone.
         """
         if resume and out is None:
             raise InputError("resume needs `out`, beside which the checkpoint lies")
@@ -99,6 +102,7 @@ class Recommender:
             old=old,
             out=folder,
             resume=resume,
+            seeds=_positive("seeds", seeds),
             callbacks=callbacks,
             team=team,
             info=ItemInfo() if items is None else read_item_info(items, options.get("encoding")),
@@ -121,10 +125,11 @@ class Recommender:
         protocols: Sequence[str] = PROTOCOLS,
         exclude_seen: bool | None = None,
         negatives: int = 100,
+        sampling: str = "uniform",
         seed: int = 0,
         users: int | None = None,
         **options: Any,
-    ) -> Evaluation:
+    ) -> Breakdown:
         """Scores events of `data` that the weights have not learnt from: all, or a seeded sample of `users`.
 
         On the training log those are the run's own `test` or `validation` cases, and on a longer one the new.
@@ -132,15 +137,38 @@ class Recommender:
         check_choice("held-out set", on, ("test", "validation"))
         sample = None if users is None else _positive("users", users)
         learner, log, cases = unlearnt_cases(self._model, Source.of(data, options), on, sample)
-        return evaluate(
+        found = evaluate(
             learner,
             cases,
             protocols=protocols,
             exclude_seen=exclude_seen,
             negatives=negatives,
+            sampling=sampling,
             seed=seed,
             user_rows=self._model.user_rows(log),
         )
+        return Breakdown.of(found, log, cases)
+
+    def compare(
+        self,
+        other: "Recommender",
+        data: Any,
+        *,
+        metric: str = "ndcg@10",
+        protocol: str = "full",
+        on: str = "test",
+        exclude_seen: bool | None = None,
+        negatives: int = 100,
+        sampling: str = "uniform",
+        seed: int = 0,
+        users: int | None = None,
+        **options: Any,
+    ) -> Comparison:
+        """This model's metric less the other's, on the same cases, which neither has learnt from."""
+        check_choice("held-out set", on, ("test", "validation"))
+        sample, source = None if users is None else _positive("users", users), Source.of(data, options)
+        ranking = {"exclude_seen": exclude_seen, "negatives": negatives, "sampling": sampling, "seed": seed}
+        return compare(self._model, other._model, source, on, sample, protocol, metric, **ranking)
 
     def recommend(
         self,

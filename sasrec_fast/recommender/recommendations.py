@@ -112,11 +112,9 @@ class UserLists:
 
     def write(self, path: str | Path) -> None:
         """Parquet if the name ends in .parquet, and otherwise CSV."""
-        suffix = Path(path).suffix.lower()
-        if suffix in (".gz", ".zip", ".json", ".jsonl", ".xlsx", ".tsv"):
-            raise InputError(f"lists are written as .csv or .parquet, not as {suffix}")
+        parquet = is_parquet(path)
         with replacing_file(path) as draft:
-            if suffix in (".parquet", ".pq"):
+            if parquet:
                 self._write_parquet(draft)
             else:
                 with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
@@ -177,3 +175,11 @@ class UserLists:
         with pyarrow.parquet.ParquetWriter(path, first.schema) as writer:
             for table in chain([first], tables):
                 writer.write_table(table)
+
+
+def is_parquet(path: str | Path) -> bool:
+    """Otherwise CSV. A name that promises any other format is refused."""
+    suffix = Path(path).suffix.lower()
+    if suffix in (".gz", ".zip", ".json", ".jsonl", ".xlsx", ".tsv"):
+        raise InputError(f"tables are written as .csv or .parquet, not as {suffix}")
+    return suffix in (".parquet", ".pq")

@@ -14,6 +14,7 @@ MODELS = (*SASREC_MODELS, "gru4rec", "gru", "caser", *COUNTING_MODELS)
 SIGNALS = ("auto", "none")
 SCHEDULES = ("constant", "linear", "cosine")
 PROTOCOLS = ("full", "sampled")
+TEST_SAMPLINGS = ("uniform", "popularity")
 
 NETWORK_SETTINGS = tuple(f.name for f in fields(Architecture))
 # Where a run happens, rather than what it computes. A stored model does not pass these on.

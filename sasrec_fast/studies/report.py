@@ -1,4 +1,4 @@
-"""Writes a study's files: a CSV for each table, a PNG for each figure, a JSON summary and one HTML page."""
+"""Writes a study's files: tables as CSV and LaTeX, figures as PNG, a JSON summary and one HTML page."""
 
 import base64
 import tempfile
@@ -12,6 +12,7 @@ from ..disk.atomic import read_json, replacing_file, write_json
 from ..errors import InputError
 from ..version import __version__
 from .lab import Lab
+from .latex import latex
 from .machine import describe
 from .plots import png
 from .result import Figure, Result, Table
@@ -63,7 +64,10 @@ def summarise(study: str, result: Result, lab: Lab, command: str, data_name: str
             | {"changes": {k: v for k, v in run.job.settings.to_dict().items() if base.get(k, ...) != v}}
             for run in lab.runs
         ],
-        "files": [f"{study}.html", *(_file_name(study, part) for part in result.parts)],
+        "files": [
+            f"{study}.html",
+            *(f"{study}-{part.name}.{kind}" for part in result.parts for kind in _kinds(part)),
+        ],
         **result.extra,
     }
 
@@ -83,12 +87,14 @@ def write(study: str, result: Result, summary: dict[str, Any], out: Path) -> Non
     files = {}
     shown: list[tuple[Table | Figure, str]] = []  # each with its picture, if it is one
     for part in result.parts:
+        stem = f"{study}-{part.name}"
         if isinstance(part, Figure):
-            files[_file_name(study, part)] = picture = png(part)
+            files[f"{stem}.png"] = picture = png(part)
             shown.append((part, base64.b64encode(picture).decode()))
         else:
-            files[_file_name(study, part)] = _csv(part).encode(errors="replace")
+            files[f"{stem}.csv"] = _csv(part).encode(errors="replace")
             if part.shown:
+                files[f"{stem}.tex"] = latex(part).encode(errors="replace")
                 shown.append((part, ""))
     page = _PAGES.get_template("report.html.jinja").render(summary, result=result, shown=shown)
     files[f"{study}.html"] = page.encode(errors="replace")
@@ -111,8 +117,8 @@ def _earlier_files(study: str, out: Path) -> list[str] | None:
         return None
 
 
-def _file_name(study: str, part: Table | Figure) -> str:
-    return f"{study}-{part.name}.{'csv' if isinstance(part, Table) else 'png'}"
+def _kinds(part: Table | Figure) -> list[str]:
+    return ["png"] if isinstance(part, Figure) else ["csv", "tex"][: 1 + part.shown]
 
 
 def _csv(table: Table) -> str:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..evaluation.significance import standard_error
 from .lab import Lab
 from .result import OMITTED
 from .runs import Run
@@ -61,12 +62,9 @@ def score(runs: Sequence[Run], baseline: Sequence[Run], protocol: str, metric: s
 
 
 def margin(values: np.ndarray, users: np.ndarray) -> float | None:
-    """Half the 95% interval of the mean. One user's cases are not independent, so they count together."""
-    owners = np.unique(users, return_inverse=True)[1]
-    totals = np.bincount(owners, values - values.mean())
-    if len(totals) < 2:
-        return None
-    return float(_Z_95 * np.sqrt(len(totals) * totals.var(ddof=1)) / len(values))
+    """Half the 95% interval of the mean."""
+    error = standard_error(values, users)
+    return None if error is None else _Z_95 * error
 
 
 def endings(runs: Sequence[Run]) -> str:

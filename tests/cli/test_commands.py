@@ -233,3 +233,22 @@ def test_doctor_passes_and_can_fail(monkeypatch):
     layer_norm = load("torch").layer_norm
     monkeypatch.setattr(load("torch"), "layer_norm", lambda *given: layer_norm(*given) * 1.001)
     assert "FAILED" in call("doctor", status=1).stdout
+
+
+def test_seeds_and_compare(model, log, tmp_path):
+    done = call("train", log, "--out", tmp_path / "rule", "--model", "popularity", "--seeds", 2)
+    assert "+/- 0.0000" in done.stdout and "training again with seed 1" in done.stderr
+    found = answer("compare", model, tmp_path / "rule", log, "--metric", "hr@5")
+    assert found["difference"] == pytest.approx(found["a"]["full"]["hr@5"] - found["b"]["full"]["hr@5"])
+    assert found["low"] < found["difference"] < found["high"]
+    assert "do not show a difference" in call("compare", model, model, log).stdout
+    assert "cut-off" in call("compare", model, model, log, "--metric", "hr", status=1).stderr
+
+
+def test_evaluate_by_group_and_by_user(model, log, tmp_path):
+    found = answer("evaluate", model, log, "--groups", "--per-user", tmp_path / "users.csv")
+    assert found["short"]["cases"] + found["long"]["cases"] == found["cases"]
+    assert len((tmp_path / "users.csv").read_text().splitlines()) == 1 + found["cases"]
+    shown = call("evaluate", model, log, "--groups", "--sampling", "popularity").stdout
+    assert "100 by popularity" in shown and "tail" in shown
+    assert "another file" in call("evaluate", model, log, "--per-user", log, status=1).stderr

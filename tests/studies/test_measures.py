@@ -16,7 +16,9 @@ from sasrec_fast.spec.settings import Settings
 from sasrec_fast.studies import timing
 from sasrec_fast.studies.attending import Affinity, Recency, each_map, uniform
 from sasrec_fast.studies.cells import process_context
+from sasrec_fast.studies.latex import latex
 from sasrec_fast.studies.plots import drawable
+from sasrec_fast.studies.result import Table
 from sasrec_fast.studies.runs import Job
 from sasrec_fast.studies.scaling import exponent, reshaped
 from sasrec_fast.studies.scores import margin, score
@@ -121,4 +123,16 @@ def test_a_name_that_the_font_lacks_is_drawn_as_its_number():
         "$5",
         "#4",
         "#5 " + "x" * 22 + "...",
+    ]
+
+
+def test_latex_keeps_text_as_text():
+    table = Table("t", "T", {"name": "text", "change ±": "share"}, [["[a_b]\n\\input{x}", 0.5], ["c", None]])
+    assert latex(table).splitlines()[:6] == [
+        r"\begin{tabular}{lr}",
+        r"\toprule",
+        r"name & change $\pm$ \\",
+        r"\midrule",
+        r"{[}a\_b] \textbackslash{}input\{x\} & 50.0\% \\",
+        r"c & - \\",
     ]
