@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from decimal import Decimal
 from functools import cached_property
 from itertools import pairwise, repeat
 from numbers import Integral, Real
@@ -35,6 +36,8 @@ def id_text(value: object) -> str:
         with suppress(UnicodeDecodeError):
             return value.decode()
         return value.hex()
+    if isinstance(value, Decimal):
+        return re.sub(r"\.0+$", "", f"{value:f}")
     if isinstance(value, Integral) or (isinstance(value, Real) and float(value).is_integer()):
         return str(int(value))  # type: ignore[call-overload]
     return str(value)

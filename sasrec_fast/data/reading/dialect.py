@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -49,9 +50,7 @@ class Dialect:
 
     def prepare(self, block: bytes) -> bytes:
         """The block with one `character` between each two cells."""
-        if self.delimiter == " " and (
-            block.startswith(b" ") or any(odd in block for odd in (b"\t", b"  ", b" \n", b"\n "))
-        ):
+        if self.delimiter == " " and _is_unevenly_spaced(block):
             return re.sub(rb"[ \t]+", b" ", block).replace(b" \n", b"\n").replace(b"\n ", b"\n").lstrip(b" ")
         return block.replace(self.delimiter.encode(), _UNIT.encode()) if self.character == _UNIT else block
 
@@ -97,6 +96,15 @@ class Dialect:
             forms.append(rf'{pad}"(?P<unclosed>(?:[^"\n]|"")*+)(?=\n)')
         forms.append(rf"(?P<stray>[^{mark}\n]*)")
         return re.compile(rf"(?:{'|'.join(forms)})[{mark}\n]")
+
+
+def _is_unevenly_spaced(block: bytes) -> bool:
+    """NumPy finds pairs of bytes many times faster than `in` does, where spaces are common."""
+    data = np.frombuffer(block, np.uint8)
+    spaces = data == ord(" ")
+    gaps = spaces | (data == ord("\n"))
+    doubled = (spaces[1:] & gaps[:-1]).any() or (gaps[1:] & spaces[:-1]).any()
+    return bool(doubled) or block.startswith(b" ") or b"\t" in block
 
 
 def _unquoted(text: str, form: str) -> str:

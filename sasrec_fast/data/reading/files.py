@@ -22,10 +22,12 @@ import pyarrow as pa
 
 from ...errors import InputError
 from ..text import decoded
+from .lakes import check_no_table
 from .source import Ledger
 
 BLOCK_BYTES = 8 << 20
 SAMPLE_BYTES = 1 << 18
+LONG_LINE = 1 << 20  # no header is this long, and few rows
 LONGEST_LINE = 64 << 20
 
 _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
@@ -33,6 +35,7 @@ _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     b"BZh91AY": bz2.open,
     b"\xfd7zXZ": lzma.open,
     b"\x28\xb5\x2f\xfd": lambda raw: pa.CompressedInputStream(raw, "zstd"),
+    b"\x50\x2a\x4d\x18": lambda raw: pa.CompressedInputStream(raw, "zstd"),  # pzstd starts with an index
 }
 _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 _NOT_DATA = re.compile(r"(^|/)([._]|~\$|readme|licen[cs]e)|\.(crc|md|md5|sha256|pdf)$", re.IGNORECASE)
@@ -86,6 +89,7 @@ def find_parts(path: Path, stack: ExitStack, ledger: Ledger) -> list[Part]:
         return [Part(str(path), partial(open, copy, "rb"))]
     if path.is_dir():
         names = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
+        check_no_table(path, names)
         return [
             replace(part, partition=_partition(name) | part.partition)
             for name in _choose(path, names, ledger)
@@ -106,6 +110,8 @@ def _members(path: Path, inside: str, stack: ExitStack, ledger: Ledger) -> list[
     try:
         archive = stack.enter_context(zipfile.ZipFile(path))
         names = [entry.filename for entry in archive.infolist() if not entry.is_dir()]
+        if inside not in names:
+            check_no_table(path, names)
         names = [name for name in names if inside == "." or PurePosixPath(name).is_relative_to(inside)]
         chosen = [inside] if inside in names else _choose(path / inside, names, ledger)
         for name in chosen:
@@ -167,15 +173,23 @@ class Text:
                 rest = text.readline(LONGEST_LINE)
                 if len(rest) == LONGEST_LINE:
                     line += start.count("\n")
-                    raise InputError(f"{name}, line {line}: longer than the limit, {LONGEST_LINE >> 20} MB")
+                    raise InputError(
+                        f"{name}, line {line}: longer than the limit, {LONGEST_LINE >> 20} MB.\n"
+                        "  save it with a line break after each row"
+                    )
                 # Joined files have byte-order marks inside, and DOS ends a file with Ctrl-Z.
                 block = (start + rest).replace("\ufeff", "").removesuffix("\x1a").encode()
                 yield line, block if block.endswith(b"\n") else block + b"\n"
                 line += block.count(b"\n")
 
-    def first_lines(self) -> list[str]:
+    def opening(self) -> str:
+        """The first characters, however long their line is."""
         if self.part.head(262)[257:] == b"ustar":
             raise InputError(f"{self.part.name} is a tar archive. Unpack it, and give the file or the folder")
+        with self.part.open() as stream, decoded(stream, self.part.name, self.encoding) as text:
+            return text.read(4096)
+
+    def first_lines(self) -> list[str]:
         lines: list[str] = []
         size = 0
         for _, block in self.blocks(size=SAMPLE_BYTES):

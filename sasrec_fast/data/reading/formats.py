@@ -1,5 +1,6 @@
 """Opens each part of DATA in its format."""
 
+import os
 import re
 from collections.abc import Generator
 from contextlib import ExitStack
@@ -9,7 +10,10 @@ from typing import Any
 
 from ...errors import InputError
 from ..options import ReadOptions
+from .delta import open_delta
 from .files import Part, Text, find_parts
+from .json_list import JsonList
+from .lakes import DELTA_LOG
 from .layout import open_delimited
 from .records import open_json
 from .source import Ledger, Source
@@ -23,6 +27,9 @@ def open_sources(
     """At least one. Each must be read before the next is asked for."""
     if not isinstance(data, Path):
         yield open_table(data)
+        return
+    if os.path.isdir(data / DELTA_LOG):
+        yield open_delta(data)
         return
     with ExitStack() as stack:
         try:
@@ -46,6 +53,10 @@ def _sources(
     if part.is_workbook():
         return open_workbook(part, options, ledger, like, check)
     text = Text(part, options.encoding)
+    opening = text.opening()
+    if options.format in ("auto", "jsonl") and re.match(r"\s*\[\s*[{\]]", opening):
+        text = JsonList(part, options.encoding)
+        return [open_json(text, text.first_lines(), ledger)]
     lines = text.first_lines()
     start = next((line.strip() for line in lines if line.strip() and not line.startswith(("```", "//"))), "")
     if not start:

@@ -9,7 +9,7 @@ from .. import dates
 from ..options import ReadOptions
 from .delimited import Rows
 from .dialect import DECORATION, Dialect
-from .files import Text
+from .files import LONG_LINE, Text
 from .names import roles_named
 from .sequences import BETWEEN_ITEMS, SEQUENCES, open_sequences
 from .source import SAMPLE_ROWS, Ledger, Source
@@ -20,6 +20,8 @@ _DELIMITERS = {"\t": "tabs", "::": "'::'", ";": "semicolons", ",": "commas", "|"
 _OF_FORMAT = {"tsv": "\t", "inter": "\t", "dat": "::", "spaces": " "}
 _SPELT = {"\\t": "\t", "tab": "\t", "space": " "}
 _TITLE_ROWS = 50
+_LINE_END = 1 << 15  # of a long line, this much of each end shows the layout, and closes a long cell
+_MANY_CELLS = 1000
 
 
 class UnclearHeaderError(InputError):
@@ -37,6 +39,8 @@ def open_delimited(
     text: Text, lines: list[str], options: ReadOptions, ledger: Ledger, like: Source | None
 ) -> Source:
     """Works from the first lines. `like` is an earlier part, whose header this one may lack."""
+    long = {index for index, line in enumerate(lines) if len(line) > LONG_LINE}
+    lines = [line[:_LINE_END] + line[-_LINE_END:] if n in long else line for n, line in enumerate(lines)]
     name, dialect = text.part.name, Dialect.of(_find_delimiter(lines[:300], options), lines[:SAMPLE_ROWS])
     rows = dialect.rows(lines[:SAMPLE_ROWS])
     rows = rows[_skip_decoration(rows, lines, options) :]
@@ -48,6 +52,12 @@ def open_delimited(
         ledger.note(f"{name}: skipped {above} {'line' if above == 1 else 'lines'} above line {start + 1}")
     could_be_sequences = options.format == "auto" and header is None
     sequences = options.format == "sequences" or (could_be_sequences and _one_user_a_line(lines, like))
+    run_on = [line for line, cells in rows if line in long and len(cells) > _MANY_CELLS]
+    if run_on and options.format != "sequences" and (len(rows) <= 2 or (start in run_on and not sequences)):
+        raise InputError(
+            f"{name}, line {run_on[0] + 1}: thousands of cells on one line: {lines[run_on[0]][:60]!r}\n"
+            "  save it with a line break after each row. If it is one user's items, give --format sequences"
+        )
     if header is None and options.header is None and like is None and _stands_apart(rows, sequences):
         raise UnclearHeaderError(
             f"{name}: line {start + 1}, {lines[start][:80]!r}, is unlike the rows below it, but has no usual "

@@ -1,9 +1,7 @@
 """JSON: one object a line, or one list of objects."""
 
-import io
 import json
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +9,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from ...errors import InputError
-from .files import Part, Text
+from .files import LONG_LINE, Text
 from .source import SAMPLE_ROWS, Chunk, Ledger, Roles, Source
 
 _DECODER = json.JSONDecoder(parse_float=str, parse_constant=str)  # which keeps every digit
@@ -20,10 +18,11 @@ Record = dict[str, Any]
 
 
 def open_json(text: Text, lines: list[str], ledger: Ledger) -> Source:
-    listed = next(line for line in lines if line.strip()).lstrip().startswith("[")
-    if listed:
-        text = _one_a_line(text)
-        lines = text.first_lines()
+    if len(lines) == 1 and len(lines[0]) > LONG_LINE and text.unit == "line":
+        raise InputError(
+            f"{text.part.name} is one long line, but not a JSON list: {lines[0][:60]!r}\n"
+            '  save one object a line, or a list of objects: in pandas, to_json(orient="records")'
+        )
     records = [record for line in lines[:SAMPLE_ROWS] if isinstance(record := _record(line), dict)]
     if not records:
         raise InputError(f"{text.place} 1: expected one JSON object a line, or a list of objects")
@@ -36,16 +35,7 @@ def open_json(text: Text, lines: list[str], ledger: Ledger) -> Source:
 
     names = list(dict.fromkeys(key for record in records for key in record))
     samples = [[_cell(record.get(key), first=True) or "" for record in records] for key in names]
-    return Source(text.part.name, "JSON" if listed else "JSON Lines", names, samples, chunks)
-
-
-def _one_a_line(text: Text) -> Text:
-    try:
-        listed = _DECODER.decode(b"".join(block for _, block in text.blocks()).decode())
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{text.part.name} is not valid JSON: {error}") from error
-    content = "\n".join(map(json.dumps, listed)).encode()
-    return Text(Part(text.part.name, partial(io.BytesIO, content)), unit="object")
+    return Source(text.part.name, "JSON Lines" if text.unit == "line" else "JSON", names, samples, chunks)
 
 
 def _record(line: str) -> Record | str:

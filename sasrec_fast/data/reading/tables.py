@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import date, datetime
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,7 @@ from .files import Part, seekable
 from .source import SAMPLE_ROWS, Chunk, Column, Roles, Source
 
 _BATCH_ROWS = 1 << 19
+INT96_UNIT = "us"  # Spark's times. In Arrow's usual nanoseconds, 9999-12-31 wraps round to 1816
 
 
 def open_table(table: Any) -> Source:
@@ -54,15 +55,13 @@ def open_table(table: Any) -> Source:
         raise InputError("the table's columns differ in length")
     if not arrays or not len(arrays[0]):
         raise InputError("the table has no rows")
-    whole = _flat(
-        pa.table(arrays, [name if has_header else str(n) for n, (name, _) in enumerate(columns, 1)])
-    )
+    whole = flat(pa.table(arrays, [name if has_header else str(n) for n, (name, _) in enumerate(columns, 1)]))
 
     def batches(wanted: list[Column]) -> Iterator[pa.Table]:
         picked = whole.select([column.index for column in wanted])
         return (picked.slice(start, _BATCH_ROWS) for start in range(0, len(whole), _BATCH_ROWS))
 
-    return _source("the table", f"{len(whole):,} rows", whole, batches, has_header)
+    return table_source("the table", f"{len(whole):,} rows", whole, batches, has_header)
 
 
 def _is_rectangle(rows: Any) -> bool:
@@ -86,7 +85,7 @@ def _array(values: Any) -> pa.Array | pa.ChunkedArray:
     return pa.array(texts, pa.string())
 
 
-def _flat(table: pa.Table) -> pa.Table:
+def flat(table: pa.Table) -> pa.Table:
     """Nested fields become columns such as "user.id"."""
     while any(pa.types.is_struct(field.type) for field in table.schema):
         table = table.flatten()
@@ -111,7 +110,7 @@ def _sample(table: pa.Table) -> list[list[str]]:
     return [[text(value) for value in values(column)] for column in table.slice(0, SAMPLE_ROWS // 5).columns]
 
 
-def _source(
+def table_source(
     name: str,
     format: str,
     head: pa.Table,
@@ -133,15 +132,16 @@ def _source(
 def open_parquet(part: Part) -> Source:
     from pyarrow.parquet import ParquetFile
 
+    def opened(stream: IO[bytes]) -> ParquetFile:
+        return ParquetFile(seekable(stream), pre_buffer=False, coerce_int96_timestamp_unit=INT96_UNIT)
+
     def batches(wanted: list[Column]) -> Iterator[pa.Table]:
         names = [column.name for column in wanted]
         with part.open() as stream:
-            for batch in ParquetFile(seekable(stream), pre_buffer=False).iter_batches(
-                _BATCH_ROWS, columns=names
-            ):
-                yield _flat(pa.table(batch)).select(names)
+            for batch in opened(stream).iter_batches(_BATCH_ROWS, columns=names):
+                yield flat(pa.table(batch)).select(names)
 
     with part.open() as stream:
-        file = ParquetFile(seekable(stream), pre_buffer=False)
+        file = opened(stream)
         head = next(file.iter_batches(SAMPLE_ROWS, use_threads=False), file.schema_arrow.empty_table())
-        return _source(part.name, "Parquet", _flat(pa.table(head)), batches, header=True)
+        return table_source(part.name, "Parquet", flat(pa.table(head)), batches, header=True)

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import InputError
-from ..ids import GUEST, PADDING, as_read
+from ..ids import GUEST, PADDING, as_read, id_text
 
 # What programs write for "no value". The words may also be names: of a country, a band or a bread.
 MARKS = frozenset(("", "\\N", "#N/A", "<NA>", "(null)"))
@@ -29,6 +29,8 @@ def as_text(column: pa.Array, name: str) -> pa.Array:
         )
     if pa.types.is_floating(column.type):
         column = _float_text(column.to_numpy(zero_copy_only=False), name)
+    if pa.types.is_decimal(column.type):
+        column = _decimal_text(column)
     try:
         column = column.cast(pa.string())
     except pa.ArrowInvalid:  # bytes that are not text, such as a packed UUID
@@ -50,6 +52,14 @@ def _float_text(values: np.ndarray, name: str) -> pa.Array:
     text = pa.array(whole, mask=~present).cast(pa.string())
     fractions = present & (whole != values)
     return pc.if_else(fractions, pa.array(values).cast(pa.string()), text) if fractions.any() else text
+
+
+def _decimal_text(numbers: pa.Array) -> pa.Array:
+    text = numbers.cast(pa.string())
+    if (powers := flags(pc.match_substring(text, "E"))).any():  # Arrow writes a zero as 0E-9
+        plain = pa.array(map(id_text, numbers.filter(powers).to_pylist()), pa.string())
+        text = pc.replace_with_mask(text, pa.array(powers), plain)
+    return pc.replace_substring_regex(text, r"\.0+$", "")
 
 
 def respelt(ids: pa.Array) -> pa.Array:
