@@ -53,7 +53,7 @@ def command(
 
     check_destination(out)
     options = {name: value for name, value in flags.items() if value is not None}
-    model = import_checkpoint(file, source, heads, ids=ids, **options)
+    model = import_checkpoint(file, source, heads, ids=ids, encoding=encoding, **options)
     if titles is not None:
         model.add_titles(titles, encoding=encoding)
     model.save(out)

@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from ..data.text import decoded
 from ..errors import InputError
 
 # What DistributedDataParallel, torch.compile and Lightning put before every key.
@@ -70,11 +71,12 @@ def plain_tensors(saved: Any, name: str) -> dict[str, Tensor]:
     return state
 
 
-def read_ids(path: str | os.PathLike[str]) -> list[Any]:
+def read_ids(path: str | os.PathLike[str], encoding: str | None) -> list[Any]:
     """A JSON list from a `.json` file; from any other, one id a line."""
     path = _existing(path)
+    with path.open("rb") as stream, decoded(stream, str(path), encoding) as content:
+        text = content.read()
     try:
-        text = path.read_text(encoding="utf-8-sig")
         ids = json.loads(text) if path.suffix.lower() == ".json" else text.rstrip("\n").split("\n")
     except (ValueError, RecursionError) as error:
         raise InputError(f"cannot read the ids in {path}: {error}") from error

@@ -27,13 +27,14 @@ def import_checkpoint(
     heads: int,
     *,
     ids: str | os.PathLike[str] | Iterable[object] | None = None,
+    encoding: str | None = None,
     backend: str = "auto",
     **options: Any,
 ) -> Recommender:
     """A `Recommender` that scores as `source` did, from a state_dict or a file that holds one.
 
-    `ids` lists the items in the order of their rows, or names a file that does. Without it, an item's id is
-    its row number. `options` are those of `OPTIONS` that were not at the source's defaults.
+    `ids` lists the items in the order of their rows, or names a file that does, in `encoding`. Without it, an
+    item's id is its row number. `options` are those of `OPTIONS` that were not at the source's defaults.
     """
     check_choice("source", source, SOURCES)
     for option in options:
@@ -49,7 +50,7 @@ def import_checkpoint(
     ours = _renamed(theirs, SOURCES[source], name)
     config = _config(ours, source, heads, options, name)
     _check_shapes(ours, config, name)
-    catalogue = _catalogue(ids, config.items, name)
+    catalogue = _catalogue(ids, encoding, config.items, name)
     with torch.random.fork_rng(devices=[]):
         network = SASRec(config, backend)
     network.load_state_dict(ours)
@@ -152,10 +153,10 @@ def _check_shapes(ours: dict[str, Tensor], config: SASRecConfig, name: str) -> N
             )
 
 
-def _catalogue(ids: Any, items: int, name: str) -> Ids:
+def _catalogue(ids: Any, encoding: str | None, items: int, name: str) -> Ids:
     if ids is None:
         return Ids.numbered(items)
-    listed = read_ids(ids) if isinstance(ids, str | os.PathLike) else _in_row_order(ids)
+    listed = read_ids(ids, encoding) if isinstance(ids, str | os.PathLike) else _in_row_order(ids)
     if len(listed) == items + 1 and listed[0] in _PADDING_NAMES:
         listed = listed[1:]
     if len(listed) != items:

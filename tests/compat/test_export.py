@@ -114,6 +114,12 @@ def test_bad_requests_write_nothing(flags, message):
     assert [file.name for file in Path().iterdir()] == ["model"] and Recommender.load("model")
 
 
+def test_the_size_limit_counts_the_popularity_vector(monkeypatch):
+    size = sum(tensor.nbytes for tensor in saved_model().network.state_dict().values()) + 4 * (ITEMS + 1)
+    monkeypatch.setattr("sasrec_fast.compat.onnx._LARGEST_BYTES", size - 1)
+    assert "an ONNX file holds" in export("--onnx m.onnx").stderr and not Path("m.onnx").exists()
+
+
 def test_a_baseline_is_pointed_to_vectors():
     write_log()
     Recommender(model="popularity", eval_every=0).fit("log.csv", out="model")

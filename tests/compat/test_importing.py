@@ -203,6 +203,15 @@ def test_a_folder_that_is_no_model_is_left_alone(original):
     assert [file.name for file in Path("notes").iterdir()] == ["mine.txt"]
 
 
+def test_a_file_of_ids_is_read_in_the_given_encoding(original):
+    ids = [f"café {row}" for row in range(ITEMS)]
+    Path("ids.txt").write_text("\n".join(ids), encoding="cp1252")
+    command = "import model.pth --source pmixer-2024 --heads 2 --ids ids.txt --out m"
+    assert "--encoding" in cli(command).stderr
+    assert cli(f"{command} --encoding cp1252").exit_code == 0
+    assert Recommender.load("m").items.tolist() == ids
+
+
 def test_ids_are_stored_as_a_log_would_give_them(original):
     rows = range(1, ITEMS + 1)
     for given, name in ((torch.tensor(rows), str), ([f" e\u0301{row}\t" for row in rows], "\xe9{}".format)):
