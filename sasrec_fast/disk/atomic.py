@@ -1,9 +1,9 @@
 """Writes that either happen whole or leave what was there."""
 
 import ctypes
+import errno
 import json
 import os
-import secrets
 import shutil
 import sys
 from collections.abc import Collection, Iterator
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from .drafts import draft_path, remove_abandoned
 
 
 @contextmanager
@@ -25,14 +26,11 @@ def replacing_file(path: str | Path) -> Iterator[Path]:
         return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft_name(path.parent, path)
-    try:
-        with _blaming(path):
-            yield draft
-            _flush(draft)
-            draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with _blaming(path), draft_path(path.parent, path.name) as draft:
+        draft.touch()
+        yield draft
+        _flush(draft)
+        draft.replace(path)
 
 
 @contextmanager
@@ -43,26 +41,19 @@ def replacing_folder(path: str | Path, own_names: Collection[str], last: str) ->
     """
     path = Path(path).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft_name(path if is_fixed(path) else path.parent, path)
-    try:
-        with _blaming(path):
-            draft.mkdir()
-            yield draft
-            written = sorted(draft.iterdir(), key=lambda file: file.name == last)
-            for file in written:
-                _flush(file)
-            if not path.exists():
-                draft.rename(path)
-            elif draft.parent == path:
-                for name in set(own_names) - {file.name for file in written}:
-                    (path / name).unlink(missing_ok=True)
-                for file in written:
-                    file.replace(path / file.name)
-            else:
-                _carry_over(path, draft, own_names)
-                _exchange(draft, path)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    for place in (path, path.parent):
+        remove_abandoned(place, path.name)
+    fixed = is_fixed(path)
+    with _blaming(path), draft_path(path if fixed else path.parent, path.name) as draft:
+        draft.mkdir()
+        yield draft
+        written = sorted(draft.iterdir(), key=lambda file: file.name == last)
+        for file in written:
+            _flush(file)
+        if not path.exists():
+            draft.rename(path)
+        elif fixed or not _swapped(draft, path, own_names):
+            _replace_files(written, path, own_names)
 
 
 def is_fixed(folder: Path) -> bool:
@@ -87,8 +78,27 @@ def damaged(path: Path, cause: object) -> InputError:
     return InputError(f"{path} is cut off or damaged ({cause}). Copy or make it again")
 
 
-def _draft_name(parent: Path, path: Path) -> Path:
-    return parent / f".{path.name[:100]}.{secrets.token_hex(4)}.draft"
+def _swapped(draft: Path, path: Path, own_names: Collection[str]) -> bool:
+    """False for a folder that proves to be fixed: one in a container's image, or a bind mount."""
+    _carry_over(path, draft, own_names)
+    try:
+        _exchange(draft, path)
+    except OSError as error:
+        if error.errno not in (errno.EXDEV, errno.EBUSY):
+            raise
+        return False
+    return True
+
+
+def _replace_files(written: list[Path], path: Path, own_names: Collection[str]) -> None:
+    with draft_path(path, path.name) as inside:  # so that any copying is over before the first is replaced
+        inside.mkdir()
+        for file in written:
+            _flush(shutil.move(file, inside / file.name))
+        for name in set(own_names) - {file.name for file in written}:
+            (path / name).unlink(missing_ok=True)
+        for file in written:
+            (inside / file.name).replace(path / file.name)
 
 
 @contextmanager
@@ -127,7 +137,7 @@ def _exchange(first: Path, second: Path) -> None:
         here, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
         if libc.renameat2(here, os.fsencode(first), here, os.fsencode(second), exchange) == 0:
             return
-    aside = second.rename(first.with_suffix(".old"))
+    aside = second.rename(first.parent.with_suffix(".old"))  # outside the draft, so never taken for waste
     try:
         first.rename(second)
     except BaseException:

@@ -12,6 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..disk.atomic import damaged, is_fixed, read_json, replacing_file, write_json
+from ..disk.drafts import remove_abandoned
 from ..disk.tensors import read_tensors, write_tensors
 from ..errors import InputError
 from ..training.checkpoint import Checkpoint, State
@@ -118,7 +119,10 @@ class Workspace:
 
     def clear(self) -> None:
         """Removes only what a run writes, drafts that a kill left included."""
-        for pattern in (*_FILES, ".*.draft", ".tmp??????") if self.writes else ():
+        if not self.writes:
+            return
+        remove_abandoned(self.folder)
+        for pattern in (*_FILES, ".tmp??????"):
             for file in self.folder.glob(pattern):
                 file.unlink(missing_ok=True)
 
