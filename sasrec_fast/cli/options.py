@@ -26,9 +26,9 @@ def together(*options: Callable[[Command], Command]) -> Callable[[Command], Comm
 
 def _set_threads(context: click.Context, option: click.Parameter, threads: int | None) -> None:
     if threads is not None:
-        import torch
+        from ..ops.threads import set_threads
 
-        torch.set_num_threads(threads)
+        set_threads(threads)
 
 
 threads_option = click.option(
@@ -37,7 +37,7 @@ threads_option = click.option(
     callback=_set_threads,
     expose_value=False,
     metavar="N",
-    help="CPU threads.  [default: one a core]",
+    help="CPU threads.  [default: one a core, within a container's quota]",
 )
 machine_options = together(
     click.option("--backend", type=click.Choice(BACKENDS), help="The kernels to run.  [default: auto]"),

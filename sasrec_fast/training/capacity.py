@@ -9,6 +9,7 @@ import torch
 
 from ..data import Histories
 from ..errors import InputError
+from ..ops.cgroups import memory_left
 from ..spec.settings import COUNTING_MODELS, SASREC_MODELS, Settings
 from .models import check_device
 
@@ -69,7 +70,7 @@ def check_disk(settings: Settings, items: int, folder: Path) -> None:
 
 
 def free_memory(device: torch.device) -> int | None:
-    """The least that the machine, a container or a limit on the process leaves. None if nothing says."""
+    """The least that the machine, a container, a job or a process limit leaves. None if nothing says."""
     if device.type != "cpu":
         return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
     limits = []
@@ -79,9 +80,8 @@ def free_memory(device: torch.device) -> int | None:
         memory = read_sizes("/proc/meminfo")
         limits.append(memory["MemAvailable"] + memory["SwapFree"])
         process = read_sizes("/proc/self/status")
-        for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-            with suppress(OSError, ValueError):
-                limits.append(int(Path(file).read_text()) - process.get("RssAnon", 0))
+        if (left := memory_left(process.get("RssAnon", 0))) is not None:
+            limits.append(left)
         import resource
 
         if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
