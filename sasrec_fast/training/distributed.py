@@ -18,6 +18,7 @@ from ..errors import InputError, SASRecError
 from ..model.learner import Processes
 from ..ops.definition.adam import Gradients
 from .distributed_local import NoSharedMemoryError, SharedMemory
+from .distributed_meeting import start_group
 from .models import check_device
 
 TIMEOUT_SETTING = "SASREC_FAST_PEER_TIMEOUT"
@@ -44,7 +45,7 @@ def processes(device: str = "cpu") -> Iterator["ProcessTeam | None"]:
     with ExitStack() as cleanup:
         with _reaching_peers("did not all arrive"):
             if not dist.is_initialized():  # a caller's own group is used, and outlives the run
-                dist.init_process_group("nccl" if own.type == "cuda" else "gloo", timeout=timeout)
+                start_group("nccl" if own.type == "cuda" else "gloo", timeout)
                 cleanup.callback(dist.destroy_process_group)
             team = ProcessTeam(Collectives(), own)
             if own.type == "cpu" and sys.platform == "linux" and processes_sharing(team, "cpu") == team.size:

@@ -274,6 +274,7 @@ class _Run:
             states["optimizer"] = self.learner.optimizer_state()
             checkpoint.write(self.settings.to_dict(), fingerprint(self.split), self.progress, states)
         if pressed:
+            self.largest(0)  # torchrun ends all ranks once one has left, so none leaves during the write
             raise KeyboardInterrupt
 
     def resume(self) -> None:

@@ -9,6 +9,7 @@ import sys
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from datetime import timedelta
 from threading import Barrier
 
 import numpy as np
@@ -21,6 +22,8 @@ from sasrec_fast import InputError
 from sasrec_fast.cli import main
 from sasrec_fast.data import Shape, generate, write_csv
 from sasrec_fast.ops.definition.adam import Gradients
+from sasrec_fast.training import distributed_meeting as meeting
+from sasrec_fast.training import loop
 from sasrec_fast.training.distributed import (
     TIMEOUT_SETTING,
     PeerError,
@@ -169,12 +172,75 @@ def test_a_run_outlives_a_killed_worker_a_frozen_one_and_ctrl_c(workers, log, tm
     reached = epochs()
     wait_for(lambda: epochs() > reached + 1, team)
     team[2].send_signal(signal.SIGINT)
-    assert all("interrupted" in finished(process, status=130)[1] for process in team)
+    assert "interrupted" in finished(team[2], status=130)[1]
+    stored = (work / "checkpoint.safetensors").read_bytes()  # torchrun would now end the others
+    assert all("interrupted" in finished(process, status=130)[1] for process in team[:2])
+    assert (work / "checkpoint.safetensors").read_bytes() == stored
 
     flags = ("--eval-every", 0, "--epochs", epochs() + 3, "--lr", 0.001)
     report, expected = alone(log, out, *flags, "--resume"), alone(log, tmp_path / "alone", *flags)
     assert report["loss"] != expected["loss"]  # so the sums of several processes are in it
     assert_same_run(report, out, expected, tmp_path / "alone")
+
+
+def test_torchrun_restarts_a_killed_worker_and_the_run_ends_as_an_unbroken_one(start, log, tmp_path):
+    launch = ("-m", "torch.distributed.run", "--nproc-per-node", 2, "--max-restarts", 1)
+    launch += ("--master-addr", "127.0.0.1", "--master-port", free_port())
+    out, flags = tmp_path / "model", ("--epochs", 4, "--eval-every", 1)
+    agent = start(*launch, __file__, "train", log, "--out", out, *TRAIN, *flags, "--resume")
+    report, errors = agent.communicate(timeout=PATIENCE)
+    assert agent.returncode == 0 and "exitcode: -9" in errors, errors
+    assert errors.count("no checkpoint to resume from") == 1
+    assert_same_run(json.loads(report), out, alone(log, tmp_path / "alone", *flags), tmp_path / "alone")
+
+
+def train_with_one_kill():
+    """Under torchrun, rank 1 is killed in the third epoch of the first attempt."""
+    close_epoch = loop._Run.close_epoch
+
+    def close_or_die(run):
+        if (os.environ["TORCHELASTIC_RESTART_COUNT"], run.team.rank, len(run.progress.epochs)) == ("0", 1, 2):
+            os.kill(os.getpid(), signal.SIGKILL)
+        close_epoch(run)
+
+    loop._Run.close_epoch = close_or_die
+    main()
+
+
+def test_each_attempt_gets_its_own_keys_whatever_the_store_holds():
+    store, names = torch.distributed.HashStore(), set()
+    store.set("sasrec-fast/asking/2", "a rank that died while it waited")
+
+    def meet(rank, late):
+        time.sleep(0.05 * (rank == late))
+        return meeting.attempt_name(store, rank, 3, timedelta(seconds=PATIENCE))
+
+    with ThreadPoolExecutor(3) as pool:
+        for late in (2, 1, 0):
+            [name] = set(pool.map(meet, range(3), [late] * 3))
+            names.add(name)
+    assert len(names) == 3
+
+
+@pytest.mark.parametrize(
+    ("routes", "peer", "chosen"),
+    [
+        ({"first": "127.0.0.1", "own": "127.0.0.1", "10.0.0.2": "10.0.0.1"}, "10.0.0.2", "10.0.0.1"),
+        ({"first": "10.0.0.2", "own": "127.0.0.1"}, "127.0.0.1", "10.0.0.2"),
+        ({"first": "10.0.0.2", "own": "10.1.0.2"}, "10.0.0.1", None),
+        ({"first": "127.0.0.1", "own": "127.0.0.1"}, "127.0.0.1", None),
+    ],
+    ids=["on the first machine", "on another", "a name that others can reach", "one machine"],
+)
+def test_gloo_listens_where_other_machines_reach_it(routes, peer, chosen, monkeypatch):
+    assert meeting._interface_with(meeting._address_towards("127.0.0.1")) == "lo"
+    monkeypatch.setenv("MASTER_ADDR", "first")
+    monkeypatch.setattr(socket, "gethostname", lambda: "own")
+    monkeypatch.setattr(meeting, "_address_towards", routes.__getitem__)
+    monkeypatch.setattr(meeting, "_interface_with", lambda address: address)
+    store = torch.distributed.HashStore()
+    store.set("address/1", peer)
+    assert meeting.shared_interface(store, 0, 2) == chosen
 
 
 def test_what_ranks_exchange_through_gloo(workers):
@@ -257,7 +323,9 @@ def test_a_process_alone_has_no_team(monkeypatch):
         assert team is None
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and sys.argv[1:]:
+    train_with_one_kill()
+elif __name__ == "__main__":
     del os.memfd_create
     with processes() as own_team:
         check_exchanges(own_team)
