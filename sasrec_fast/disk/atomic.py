@@ -94,7 +94,8 @@ def _replace_files(written: list[Path], path: Path, own_names: Collection[str]) 
     with draft_path(path, path.name) as inside:  # so that any copying is over before the first is replaced
         inside.mkdir()
         for file in written:
-            _flush(shutil.move(file, inside / file.name))
+            shutil.move(file, inside / file.name)
+            _flush(inside / file.name)
         for name in set(own_names) - {file.name for file in written}:
             (path / name).unlink(missing_ok=True)
         for file in written:
