@@ -18,7 +18,7 @@ LAYERS = [
     {"training"},
     {"baselines", "evaluation"},
     {"model"},
-    {"signals"},
+    {"signals", "features"},
     {"ops", "data"},
     {"spec", "disk"},
     {"errors", "version"},

@@ -19,6 +19,7 @@ _COMMANDS = {
     "inspect": "Show what a log holds, and how it was read.",
     "prepare": "Store a log in a compact form that every command takes as DATA.",
     "train": "Train a model on a log.",
+    "add-items": "Add new items to a model from their descriptions, with no training.",
     "evaluate": "Score a model on a log's held-out events.",
     "compare": "Test whether two models differ by more than chance.",
     "recommend": "Recommend for one history, or for every user in a log.",
@@ -38,7 +39,7 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _COMMANDS:
-            module = "import_" if cmd_name == "import" else cmd_name
+            module = "import_" if cmd_name == "import" else cmd_name.replace("-", "_")
             return importlib.import_module(f".{module}", __name__).command
         if ctx.resilient_parsing:
             return None

@@ -78,6 +78,11 @@ items_option = click.option(
     metavar="FILE",
     help="Item ids with titles, categories and whether each is available.",
 )
+item_vectors_option = click.option(
+    "--item-vectors",
+    metavar="FILE",
+    help="Your own vector for each item, to learn from in place of its text.",
+)
 encoding_option = click.option(
     "--encoding", metavar="NAME", help="Of logs, items files and lists, such as cp1252.  [default: utf-8]"
 )

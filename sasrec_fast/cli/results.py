@@ -66,6 +66,12 @@ def _remarks(result: dict[str, Any]) -> Iterator[str]:
     elif all("full" in result.get(kind, {}) for kind in ("repeated", "new")):
         repeated, new = (result[kind]["full"]["ndcg@10"] for kind in ("repeated", "new"))
         yield f"NDCG@10 is {repeated:.4f} for items that the user had before, and {new:.4f} for new ones"
+    if all("full" in result.get(kind, {}) for kind in ("warm", "cold")):
+        warm, cold = (result[kind]["full"]["ndcg@10"] for kind in ("warm", "cold"))
+        yield (
+            f"NDCG@10 is {warm:.4f} for items with training events, and {cold:.4f} for those with none "
+            f"({result['cold']['cases']:,} cases)"
+        )
 
 
 def print_list(found: "Recommendations", score: str = "score") -> None:

@@ -8,13 +8,14 @@ import click
 
 from ..errors import InputError
 from ..spec.config import LOSSES, PRECISIONS, SAMPLINGS, SCORES, SHARINGS, WIRINGS
-from ..spec.settings import MODELS, PROTOCOLS, SCHEDULES, SETTING_TYPES, SIGNALS
+from ..spec.settings import FEATURES, MODELS, PROTOCOLS, SCHEDULES, SETTING_TYPES, SIGNALS
 from ..training.presets import PRESET_NAMES
 from .options import machine_options, seen_option, together
 
 _CHOICES = {
     "model": MODELS,
     "signals": SIGNALS,
+    "features": FEATURES,
     "wiring": WIRINGS,
     "scores": SCORES,
     "loss": LOSSES,
@@ -35,6 +36,8 @@ _HELP = {
     "test_users": "Score test on a seeded sample of this size; 0 is everyone.",
     "refit": "After scoring, learn from the held-out events too.  [default: on for the auto preset]",
     "signals": "Add counts to the network's scores.  [default: auto for the auto preset]",
+    "features": "Learn from the items' text or vectors; none only shows titles.  [default: auto]",
+    "text_model": "A sentence-transformers model to read the items' text.  [default: hashed words]",
     "dim": "The width of item vectors and states.",
     "heads": "Attention heads; they must divide --dim.",
     "blocks": "Attention blocks.",
@@ -67,6 +70,8 @@ def _option(name: str, text: str) -> Any:
         return click.option(f"--{flag}/--no-{flag}", name, default=None, help=text)
     if name == "loss":  # not a closed choice, as a baseline may have a loss of its own
         return click.option("--loss", metavar=f"[{'|'.join(LOSSES)}]", help=text)
+    if kind is str and name not in _CHOICES:
+        return click.option(f"--{flag}", name, metavar="NAME", help=text)
     parser = click.Choice(_CHOICES[name]) if name in _CHOICES else float if kind is float else int
     return click.option(f"--{flag}", name, type=parser, help=text)
 

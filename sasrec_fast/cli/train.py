@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from .data_options import DataFlags, data_options
-from .options import items_option
+from .options import item_vectors_option, items_option
 from .results import print_metrics, print_seeds
 from .setting_options import overrides_from, setting_options
 from .terminal import json_option, note, print_json
@@ -25,6 +25,7 @@ from .terminal import json_option, note, print_json
     "--seeds", type=click.IntRange(1), default=1, metavar="N", help="Report the mean and spread of N seeds."
 )
 @items_option
+@item_vectors_option
 @json_option
 @setting_options
 @data_options()
@@ -36,6 +37,7 @@ def command(
     old: str | None,
     seeds: int,
     titles: str | None,
+    item_vectors: str | None,
     as_json: bool,
     data_flags: DataFlags,
     **flags: Any,
@@ -63,6 +65,7 @@ def command(
             start_from=old,
             seeds=seeds,
             items=titles,
+            item_vectors=item_vectors,
             callbacks=callbacks,
             team=team,
             **data_flags.given,

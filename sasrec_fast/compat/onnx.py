@@ -16,7 +16,6 @@ from ..model.reference import ReferenceSASRec
 from ..ops.definition.signals import Mix, slots_of
 from ..recommender import Recommender
 from ..recommender.storage import OWN_FILES
-from ..signals.scores import Signals
 
 FORMAT, VERSION = "sasrec-fast onnx", 1
 _OPSET = 18
@@ -85,7 +84,7 @@ def _scorer(model: Recommender, exclude_seen: bool) -> _Scorer:
         raise InputError(f"only a SASRec exports to ONNX, not a {model.settings.model}: use --vectors")
     state = {name: tensor.detach().cpu().float() for name, tensor in source.state_dict().items()}
     signals = model.learner.signals
-    mix = Signals(signals.counts, signals.mixer, torch.device("cpu")).mix if signals else None
+    mix = signals.to(torch.device("cpu")).mix if signals else None
     popularity = torch.full((len(model.items) + 1,), -torch.inf)
     stored = [*state.values(), popularity, *([mix.bias, *mix.tables[:-1]] if mix else [])]
     if (size := sum(tensor.nbytes for tensor in stored)) > _LARGEST_BYTES:

@@ -80,10 +80,11 @@ class Evaluator:
             for name, found in self._scored(learner, table, block, exclude_seen):
                 parts[name].append(found)
         joined = {name: self._joined(found) for name, found in parts.items()}
-        listed = joined.pop("listed")
+        listed, answers = joined.pop("listed"), self.held_out.answers.items
         return Evaluation(
             answers=self.held_out.answers,
             seen=joined.pop("seen").astype(bool),
+            cold=None if learner.warm is None else ~learner.warm[answers],
             coverage=len(np.unique(listed[listed > 0])) / learner.items if self.coverage else math.nan,
             answer_ranks=joined,
             case_users=self.held_out.users,

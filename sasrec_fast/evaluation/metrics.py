@@ -31,6 +31,7 @@ class Evaluation:
     negatives: int
     coverage: float = math.nan  # the share of the catalogue that is in some case's top 10
     by_popularity: bool = False  # how the negatives were drawn
+    cold: np.ndarray | None = None  # whether each answer had no training events; None if only unknown ones
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "Evaluation":
@@ -42,7 +43,7 @@ class Evaluation:
 
     def to_tensors(self) -> dict[str, Tensor]:
         parts = {field.name: getattr(self, field.name) for field in fields(self)[2:]} | self.answer_ranks
-        parts |= {"items": self.answers.items, "offsets": self.answers.offsets}
+        parts |= {"items": self.answers.items, "offsets": self.answers.offsets, "cold": self._is_cold}
         return {name: torch.from_numpy(np.array(part)) for name, part in parts.items()}
 
     @property
@@ -60,6 +61,10 @@ class Evaluation:
     @property
     def seen_targets(self) -> int:
         return int(self.seen.sum())
+
+    @property
+    def _is_cold(self) -> np.ndarray:
+        return self.answers.items == 0 if self.cold is None else self.cold
 
     @cached_property
     def ranks(self) -> dict[str, np.ndarray]:
@@ -90,7 +95,11 @@ class Evaluation:
         answers = self.answers.where(chosen)
         ranks = {protocol: found[chosen] for protocol, found in self.answer_ranks.items()}
         kept = answers.lengths > 0
-        picked: dict[str, Any] = {"seen": self.seen[chosen], "case_users": self.case_users[kept]}
+        picked: dict[str, Any] = {
+            "seen": self.seen[chosen],
+            "cold": self._is_cold[chosen],
+            "case_users": self.case_users[kept],
+        }
         return replace(self, answers=answers.select(kept), answer_ranks=ranks, coverage=math.nan, **picked)
 
     def figures(self, ks: Sequence[int] = (10,)) -> dict[str, dict[str, float]]:
@@ -103,8 +112,9 @@ class Evaluation:
         return found
 
     def to_dict(self, ks: Sequence[int] = (10,)) -> dict[str, Any]:
-        """`repeated` has the targets that the user had before, and `new` the others."""
+        """Targets are `repeated` or `new` to their user, and `warm` or, with no training events, `cold`."""
         kinds = {"repeated": self.where(self.seen), "new": self.where(~self.seen)}
+        kinds |= {"warm": self.where(~self._is_cold), "cold": self.where(self._is_cold)}
         return {
             "users": self.users,
             "cases": self.cases,

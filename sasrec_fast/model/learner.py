@@ -17,7 +17,7 @@ from ..signals.scores import Signals
 from ..spec.packed import Ragged
 from ..spec.settings import Settings
 
-_SIGNALS = "signals:"
+_SIGNALS, _WARM = "signals:", "items:warm"
 
 
 class Processes(Team, Protocol):
@@ -45,6 +45,7 @@ class Learner(ABC):
     # Its state_dict is the stored model. A table's rows for new items are added at its end.
     network: nn.Module
     signals: Signals | None = None
+    warm: np.ndarray | None = None  # [items + 1] bool: which items had training events, where that is known
 
     def __init__(self, settings: Settings, items: int, users: int) -> None:
         """Subclasses make `network`, on `self.device`. Items are rows 1..items, users 0..users - 1."""
@@ -57,14 +58,16 @@ class Learner(ABC):
         return choose(self.settings.backend, torch.empty(0, dtype=torch.float32, device=self.device))
 
     def whole_state(self) -> dict[str, Tensor]:
-        """The network's, with the signals' under a prefix."""
+        """The network's, with all else under prefixes."""
         signals = self.signals.state() if self.signals else {}
-        return self.network.state_dict() | {_SIGNALS + name: tensor for name, tensor in signals.items()}
+        warm = {} if self.warm is None else {_WARM: torch.from_numpy(self.warm)}
+        return self.network.state_dict() | {_SIGNALS + name: part for name, part in signals.items()} | warm
 
     def load_whole_state(self, state: Mapping[str, Tensor]) -> None:
         weights, signals = parted(state)
         self.network.load_state_dict(weights)
         self.signals = Signals.from_state(signals, self.items, self.device) if signals else None
+        self.warm = state[_WARM].numpy().astype(bool) if _WARM in state else None
 
     @abstractmethod
     def begin(self, train: Histories, team: Team | None = None) -> None:
@@ -115,8 +118,8 @@ class Learner(ABC):
 
 def parted(state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """A learner's `whole_state` as the network's and the signals'."""
-    weights = {name: tensor for name, tensor in state.items() if not name.startswith(_SIGNALS)}
-    return weights, {name.removeprefix(_SIGNALS): state[name] for name in state.keys() - weights.keys()}
+    signals = {name.removeprefix(_SIGNALS): part for name, part in state.items() if name.startswith(_SIGNALS)}
+    return {name: part for name, part in state.items() if not name.startswith((_SIGNALS, _WARM))}, signals
 
 
 def as_ragged(histories: Histories) -> Ragged:

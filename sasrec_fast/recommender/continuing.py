@@ -36,9 +36,10 @@ def continued_settings(model: Model, split: Split, preset: str | None, overrides
     old = model.learner.settings.to_dict()
     if model.learner.knows_users:
         raise InputError(f"a {old['model']} model has a row for each user, and cannot be continued")
-    _refuse_changes(old, overrides, _FIXED_BY_WEIGHTS, "the model that --from continues")
+    fixed = (*_FIXED_BY_WEIGHTS, *["text_model"] * bool(model.features))
+    _refuse_changes(old, overrides, fixed, "the model that --from continues")
     if (values := inherited_values(model, preset)) is None:
-        values = {name: old[name] for name in _FIXED_BY_WEIGHTS} | overrides
+        values = {name: old[name] for name in fixed} | overrides
         values = presets.resolve(split, preset or "auto", **values).to_dict()
     else:
         if values["preset"] == "auto":

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data import Histories, ItemInfo, Split
+from ..data import Histories, Split
 from ..data.footprint import Footprint
 from ..data.outliers import popularity
 from ..data.read import split_log
@@ -24,9 +24,11 @@ from ..training.capacity import check_disk, check_memory
 from ..training.checkpoint import fingerprint
 from ..training.distributed import processes_sharing
 from ..training.events import Callback
+from ..training.guidance import Guidance
 from ..training.mixing import Mixing
 from ..training.models import make_learner
 from ..training.outcome import DivergedError
+from .adding import with_described
 from .continuing import (
     continued_settings,
     inherit_weights,
@@ -35,6 +37,7 @@ from .continuing import (
     refit_settings,
     resumed_settings,
 )
+from .describing import Described, agreed
 from .model import Measured, Model, State
 from .replacing import Replacement
 from .seeds import over_seeds
@@ -57,7 +60,7 @@ class Fitting:
     resume: bool = False
     callbacks: Sequence[Callback] = ()
     team: Processes | None = None
-    info: ItemInfo = field(default_factory=ItemInfo)
+    described: Described = field(default_factory=Described)
     force: bool = False
     seeds: int = 1
     model: Model | None = None
@@ -72,6 +75,7 @@ class Fitting:
             try:
                 if unfinished:
                     self._train()
+                    self._describe()
                     if self.replacement and self.model:
                         self.replacement.make_way(self.model)
                     self._save(self.out)
@@ -133,8 +137,12 @@ class Fitting:
         check_memory(
             self.settings, items, self.split.train, processes_sharing(self.team, self.settings.device)
         )
-        run = {"data": fingerprint(self.split), "settings": self.settings.to_dict()}
+        run: dict[str, Any] = {"data": fingerprint(self.split), "settings": self.settings.to_dict()}
         run["from"] = self.old.version if self.old else ""
+        self.features = self.described.features(self.settings, self.split.log.items, self.old)
+        run["features"] = self.described.checksum() if self.features else 0
+        if workspace and stored:
+            workspace.check_features(run["features"])
         if workspace and not stored:
             workspace.take_up(run)
         if self.team is not None:
@@ -172,7 +180,7 @@ class Fitting:
             )
         if old:
             logger.info(f"continuing the old model, with {len(log.items) - len(old.items):,} new items")
-        check_item_info(self.info, log.items)
+        check_item_info(self.described.info, log.items)
 
     def _train(self) -> None:
         workspace, settings, split = self.workspace, self.settings, self.split
@@ -187,7 +195,7 @@ class Fitting:
         else:
             mixing = self._mixing(split)
             first = self._stage(mixing, settings, first_weights, refit=False)
-            first.report["baselines"] = mixing.baselines(settings, self.team)
+            first.report["baselines"] = mixing.baselines(settings, self.team, first.learner.warm)
             first.report["popularity"] = first.report["baselines"].get("popularity")
             if not settings.refit:
                 first.footprint, first.measured = self._footprint(split), Measured.of(split, {}, None)
@@ -237,15 +245,23 @@ class Fitting:
         workspace, split, log = self.workspace, mixing.split, mixing.split.log
         learner = make_learner(settings, len(log.items), len(log.users))
         inherit_weights(learner, weights)
+        counts, train, guidance = self._counts(split), split.train if train is None else train, None
+        learner.warm = counts > 0
+        if self.features:
+            vectors = agreed(self.features.of(log.items), self.team)
+            guidance = Guidance(
+                learner, vectors, counts, train, inherited=len(weights.get("items.weight", ()))
+            )
         try:
             outcome = loop.train(
                 learner,
-                split if train is None else replace(split, train=train),
+                replace(split, train=train),
                 callbacks=[*([workspace.log] if workspace else []), *self.callbacks],
                 team=self.team,
                 checkpoint=workspace.checkpoint(refit, self.resuming) if workspace else None,
                 last_epoch=last_epoch,
                 mixing=mixing,
+                guidance=guidance,
             )
             diverged = None
         except DivergedError as error:
@@ -265,18 +281,27 @@ class Fitting:
         self.model = Model(
             learner,
             log.items,
-            self._counts(split),
+            counts,
             users=log.users if learner.knows_users else None,
             report=outcome.to_dict() | {"data": data},
             epochs=[asdict(epoch) for epoch in outcome.epochs],
             data_options=self.source.to_remember(),
         )
-        for info in (self.old.item_info, self.info) if self.old else (self.info,):
-            self.model.describe(info)
         if diverged:
+            self._describe()
             self.model.footprint = self._footprint(split)
             raise diverged
         return self.model
+
+    def _describe(self) -> None:
+        """Adds the described items that have no events, and keeps what is said of all."""
+        assert self.model is not None
+        if self.features:
+            self.model = with_described(self.model, self.features)
+            if self.model.added:
+                logger.info(f"added {self.model.added:,} items that have no events, from their descriptions")
+        for info in (*([self.old.item_info] if self.old else []), self.described.info):
+            self.model.describe(info)
 
     def _counts(self, split: Split) -> np.ndarray:
         items = len(split.log.items)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from ..data import Histories, Ids, ItemInfo, Log
+from ..data import Histories, Ids, ItemInfo, Log, Split
 from ..data.ids import id_text
 from ..data.read import check_outside
 from ..errors import InputError, check_choice
@@ -24,8 +24,10 @@ from ..spec.packed import Packed
 from ..spec.settings import COUNTING_MODELS, PROTOCOLS, Settings, checked
 from ..training.events import Callback
 from ..training.presets import PRESET_NAMES, check_overrides
+from .adding import add_items, without_added
 from .breakdown import Breakdown
 from .comparing import Comparison, compare
+from .describing import Described
 from .fitting import Fitting
 from .lookups import Items, known_rows
 from .model import Model
@@ -76,6 +78,7 @@ class Recommender:
         resume: bool = False,
         start_from: "Recommender | str | Path | None" = None,
         items: Any = None,
+        item_vectors: Any = None,
         force: bool = False,
         seeds: int = 1,
         callbacks: Sequence[Callback] = (),
@@ -85,8 +88,8 @@ class Recommender:
         """Trains a new model, or continues `start_from` with its catalogue grown. `data` may be a `Split`.
 
         With `out` the model is saved there, and checkpoints are kept that `resume` continues from. It takes
-        `force` to replace a model that is clearly better. `items` is as for `update_items`.
-        Further `seeds` train again, for `report["seeds"]` alone.
+        `force` to replace a model that is clearly better. Further `seeds` train again, for `report["seeds"]`
+        alone. The model learns from `items` and `item_vectors`, which are as for `add_items`.
         """
         if resume and out is None:
             raise InputError("resume needs `out`, beside which the checkpoint lies")
@@ -95,6 +98,9 @@ class Recommender:
         old = None
         if start_from is not None:
             old = start_from._model if isinstance(start_from, Recommender) else load_model(start_from)
+            # A split that was read in the model's catalogue has rows for its added items too.
+            whole = isinstance(data, Split) and data.log.items == old.items.grown(data.log.items)
+            old = replace(old, added=0) if whole else without_added(old)
         fitting = Fitting(
             source=Source.of(data, options),
             preset=self._preset,
@@ -105,7 +111,7 @@ class Recommender:
             seeds=_positive("seeds", seeds),
             callbacks=callbacks,
             team=team,
-            info=ItemInfo() if items is None else read_item_info(items, options.get("encoding")),
+            described=Described.read(items, item_vectors, options.get("encoding")),
             force=force,
         )
         try:
@@ -316,6 +322,18 @@ class Recommender:
         check_item_info(info, self.items)
         self._model.describe(info)
         self._cached_rules = None
+
+    def add_items(
+        self, items: Any = None, *, item_vectors: Any = None, encoding: str | None = None
+    ) -> list[str]:
+        """Gives rows to the new ones among these items, with no training, and returns their ids.
+
+        `items` is as for `update_items`, or a dict of titles. `item_vectors` is a file, a table or a dict.
+        """
+        before, customers = len(self.items), self._customers
+        self._holding(add_items(self._model, Described.read(items, item_vectors, encoding)))
+        self._customers = customers
+        return self.items.texts(np.arange(before, len(self.items)) + 1)
 
     def copy(self) -> "Recommender":
         """It shares the weights, so it costs little, but `update_items` and `use_log` change it alone."""

@@ -11,11 +11,12 @@ from torch import Tensor
 from ..data import HeldOut, Ids, ItemInfo, Log, Split
 from ..data.footprint import Footprint
 from ..errors import InputError
+from ..features.catalogue import Features
 from ..model.learner import Learner
 from ..model.network import SASRec
 from ..model.sasrec import SASRecLearner
 from ..spec.settings import NETWORK_SETTINGS, Settings
-from ..training.models import make_learner
+from ..training.models import make_learner, resized
 
 State = dict[str, Tensor]
 HELD_OUT = ("validation", "test")
@@ -69,6 +70,8 @@ class Model:
     version: str = ""  # follows from its files, once it has some
     categories: dict[str, tuple[str, ...]] = field(default_factory=dict)
     available: dict[str, bool] = field(default_factory=dict)  # an item that is not listed is available
+    features: Features | None = None
+    added: int = 0  # how many items, at the end, joined after training
 
     @classmethod
     def around(cls, network: SASRec, items: Ids, counts: Any) -> "Model":
@@ -89,6 +92,10 @@ class Model:
         return cls(SASRecLearner(settings, config.items, 0, network), items, np.concatenate([[0], counts]))
 
     @property
+    def trained_items(self) -> Ids:
+        return self.items.take(np.arange(1, len(self.items) - self.added + 1)) if self.added else self.items
+
+    @property
     def item_info(self) -> ItemInfo:
         return ItemInfo(self.titles, self.categories, self.available)
 
@@ -102,10 +109,11 @@ class Model:
         users = self.users
         return np.full(len(log.users), -1) if users is None else users.rows(log.users).astype(np.int64)
 
-    def measured_learner(self) -> Learner:
-        """With the weights from before the refit."""
-        if self.measured is None or not self.measured.weights:
-            return self.learner
-        learner = make_learner(self.learner.settings, self.learner.items, self.learner.users)
-        learner.load_whole_state(self.measured.weights)
-        return learner
+    def measured_learner(self, added: bool = True) -> Learner:
+        """With the weights from before the refit. Without `added`, it has only the trained items."""
+        learner, trained = self.learner, self.learner.items - self.added
+        if self.measured is not None and self.measured.weights:
+            learner = make_learner(learner.settings, trained, learner.users)
+            learner.load_whole_state(self.measured.weights)
+        items = self.learner.items if added else trained
+        return learner if learner.items == items else resized(learner, items)

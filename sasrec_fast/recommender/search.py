@@ -106,7 +106,14 @@ class Search:
         return shares[order].tolist(), order.tolist()
 
     def similar(self, row: int, k: int, exclude: list[int], allowed: Tensor | None) -> Found:
-        return self._nearest(self._directions[row, None], self._directions, k, [row, *exclude], allowed)
+        """Features make cold items' rows much alike. They get one place in five, and any left over."""
+        asked = self._directions[row, None], self._directions, k, [row, *exclude]
+        if self._is_cold is None:
+            return self._nearest(*asked, allowed)
+        masks = (mask if allowed is None else mask & allowed for mask in (~self._is_cold, self._is_cold))
+        warm, cold = (list(zip(*self._nearest(*asked, mask), strict=True)) for mask in masks)
+        best = sorted(warm + cold[: max(-(-k // 5), k - len(warm))], key=lambda pair: -pair[0])[:k]
+        return [score for score, _ in best], [item for _, item in best]
 
     def _extras(self, histories: Histories) -> Extras | None:
         signals = self.signals
@@ -131,6 +138,12 @@ class Search:
         counts = self.model.counts
         order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
         return order, counts / max(1, counts.sum())
+
+    @cached_property
+    def _is_cold(self) -> Tensor | None:
+        if not (self.signals and len(self.signals.cold.rows)):
+            return None
+        return torch.isin(torch.arange(len(self.table)), self.signals.cold.rows).to(self.device)
 
     @cached_property
     def _directions(self) -> Tensor:

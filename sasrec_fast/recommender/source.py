@@ -109,8 +109,8 @@ def in_rows_of(log: Log, items: Ids) -> Log:
     return log
 
 
-def check_numbering(split: Split, catalogue: Ids) -> None:
-    if split.log.items != catalogue:
+def check_numbering(split: Split, *catalogues: Ids) -> None:
+    if split.log.items not in catalogues:
         raise InputError(
             "this split numbers items otherwise than the model: read it with catalogue=model.items"
         )

@@ -19,6 +19,7 @@ from ..disk.atomic import damaged, read_json, replacing_folder, write_json
 from ..disk.tensors import grouped, read_tensors, ungrouped, write_tensors
 from ..disk.versions import check_version
 from ..errors import InputError
+from ..features.catalogue import Features
 from ..model.learner import Learner
 from ..signals.scores import Signals
 from ..spec.settings import MACHINE_SETTINGS
@@ -28,10 +29,11 @@ from ..version import __version__
 from .model import Measured, Model
 
 FORMAT, VERSION = "sasrec-fast model", 2
-MANIFEST, WEIGHTS, SIGNALS, ITEMS, USERS, RECORD, METRICS = OWN_FILES = (
+MANIFEST, WEIGHTS, SIGNALS, FEATURES, ITEMS, USERS, RECORD, METRICS = OWN_FILES = (
     "model.json",
     "weights.safetensors",
     "signals.safetensors",
+    "features.safetensors",
     "items.json",
     "users.json",
     "record.safetensors",
@@ -75,6 +77,7 @@ def save_model(model: Model, path: str | Path) -> None:
         "version": VERSION,
         "written_by": __version__,
         "items": learner.items,
+        "added_items": model.added,
         "users": learner.users,
         "settings": learner.settings.to_dict(),
         "data_options": model.data_options,
@@ -86,6 +89,8 @@ def save_model(model: Model, path: str | Path) -> None:
         write_tensors(draft / WEIGHTS, learner.network.state_dict())
         if learner.signals:
             write_tensors(draft / SIGNALS, learner.signals.state())
+        if model.features:
+            write_tensors(draft / FEATURES, model.features.state(model.items))
         write_json(draft / ITEMS, items)
         if model.users is not None:
             write_json(draft / USERS, model.users.tolist())
@@ -116,7 +121,8 @@ def load_model(path: str | Path, backend: str = "auto", device: str = "cpu", rec
         size, user_count, report = int(manifest["items"]), int(manifest["users"]), dict(manifest["report"])
         manifest = _from_version_1(manifest, folder) if manifest["version"] == 1 else manifest
         checksums, data_options = dict(manifest["checksums"]), dict(manifest["data_options"])
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        added = range(size)[int(manifest.get("added_items", 0))]
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise damaged(folder / MANIFEST, error) from error
     items, counts, info = _read_items(_part(folder, ITEMS))
     if len(items) != size:
@@ -135,6 +141,8 @@ def load_model(path: str | Path, backend: str = "auto", device: str = "cpu", rec
         learner.signals = _read_signals(_part(folder, SIGNALS), learner)
     users = _read_users(_part(folder, USERS), user_count) if learner.knows_users else None
     record = read_tensors(_part(folder, RECORD)) if recorded and RECORD in checksums else {}
+    features = _read_features(_part(folder, FEATURES), items) if recorded and FEATURES in checksums else None
+    learner.warm = counts > 0 if counts.any() else None
     # After the reading, so that a folder which is replaced meanwhile cannot give a mixture.
     for name in checksums.keys() & OWN_FILES | {WEIGHTS, ITEMS}:
         if _checksum(_part(folder, name)) != checksums.get(name):
@@ -147,6 +155,7 @@ def load_model(path: str | Path, backend: str = "auto", device: str = "cpu", rec
     epochs, version = _read_epochs(folder / METRICS), _version(checksums)
     model = Model(learner, items, counts, users, info.titles, report, epochs, data_options, version=version)
     model.categories, model.available = info.categories, info.available
+    model.features, model.added = features, added
     return _with_record(model, record, folder / RECORD)
 
 
@@ -227,6 +236,16 @@ def _read_signals(path: Path, learner: Learner) -> Signals:
     try:
         return Signals.from_state(state, learner.items, learner.device)
     except (KeyError, ValueError, IndexError) as error:
+        raise damaged(path, error) from error
+
+
+def _read_features(path: Path, items: Ids) -> Features:
+    state = read_tensors(path)
+    if not all_finite(state):
+        raise damaged(path, "it holds values that are not finite")
+    try:
+        return Features.from_state(state, items)
+    except (KeyError, ValueError) as error:
         raise damaged(path, error) from error
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,7 +22,7 @@ def unlearnt_cases(model: Model, source: Source, on: str, sample: int | None) ->
     if measured and _is_own_split(model, source, log) and len(cases := measured.held_out(log, on)):
         logger.info(f"split: {model.report['data']['split']}")
         return (
-            model.measured_learner(),
+            model.measured_learner(added=False),
             log,
             cases.sample(sample or getattr(settings, f"{on}_users") or len(cases)),
         )
@@ -47,6 +48,8 @@ def _is_own_split(model: Model, source: Source, log: Log) -> bool:
 
 
 def is_training_log(model: Model, log: Log) -> bool:
+    if model.added and log.items == model.items:
+        log = replace(log, items=model.trained_items)
     return model.report.get("data", {}).get("log") == log.fingerprint
 
 
@@ -90,7 +93,7 @@ def learnt_when_measured(model: Model, log: Log) -> np.ndarray | None:
 def _read(model: Model, source: Source, on: str) -> tuple[Log, Callable[[np.ndarray], HeldOut]]:
     """The log, and what gives its cases beyond so many events of each user."""
     if isinstance(given := source.data, Split):
-        check_numbering(given, model.items)
+        check_numbering(given, model.items, model.trained_items)
         return in_rows_of(given.log, model.items), lambda learnt: getattr(without_learnt(given, learnt), on)
     source = source.as_read_for(model, minimum_counts=True).as_split_for(model)
     options = source.split_options(model.learner.settings.visits)

@@ -63,6 +63,14 @@ class Workspace:
     def holds(self, run: dict[str, Any]) -> bool:
         return self.can_resume() and _run_in(self.folder) == run
 
+    def check_features(self, checksum: int) -> None:
+        run = _run_in(self.folder)
+        if isinstance(run, dict) and run.get("features", checksum) != checksum:
+            raise InputError(
+                "the unfinished run learnt from other descriptions of its items. Repeat its --items or "
+                "--item-vectors, or leave --resume out to start again"
+            )
+
     def take_up(self, run: dict[str, Any]) -> None:
         """Makes way for `run`, and brings back what it had reached. Another run's progress is set aside."""
         if not self.writes or self.holds(run):

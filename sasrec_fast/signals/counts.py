@@ -46,6 +46,12 @@ class Counts:
         names = ("popularity", "offsets", "followers", "strengths")
         return dict(zip(names, map(torch.from_numpy, (self.popularity, *self.followers)), strict=True))
 
+    def resized(self, items: int) -> "Counts":
+        more = max(0, items + 1 - len(self.popularity))
+        offsets = np.pad(self.followers.offsets[: items + 2], (0, more), "edge")
+        popularity = np.pad(self.popularity[: items + 1], ((0, more), (0, 0)))
+        return Counts(popularity, self.followers._replace(offsets=offsets))
+
     def tables(self, device: torch.device) -> Tables:
         if device not in self._tables:
             offsets, items, strengths = (torch.from_numpy(part).to(device) for part in self.followers)

@@ -20,6 +20,7 @@ def _rule(trend: dict[int, float], direct: dict[int, float]) -> Mixer:
     return Mixer(weights(trend, TRAITS), weights(direct, EVIDENCE), no_units, weights({}, 1))
 
 
+NO_RULE = _rule({}, {})
 RULES: dict[str, list[Mixer]] = {
     "recent-popularity": [_rule({column: 1}, {}) for column in (_LATELY, 0, 2, EVENTS)],
     # The plain count keeps every own item ahead of the rest, however long ago it was.

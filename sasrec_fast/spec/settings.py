@@ -11,7 +11,7 @@ from .values import check_between, check_real, checked
 SASREC_MODELS = ("sasrec", "reference")
 COUNTING_MODELS = ("popularity", "recent-popularity", "own-history", "transitions")
 MODELS = (*SASREC_MODELS, "gru4rec", "gru", "caser", *COUNTING_MODELS)
-SIGNALS = ("auto", "none")
+FEATURES = SIGNALS = ("auto", "none")
 SCHEDULES = ("constant", "linear", "cosine")
 PROTOCOLS = ("full", "sampled")
 TEST_SAMPLINGS = ("uniform", "popularity")
@@ -59,6 +59,8 @@ class Settings(Architecture):
     seed: int = 0
 
     signals: str = "none"  # `auto` adds transitions, the user's own items and recent popularity to scores
+    features: str = "auto"  # `auto` learns from whatever describes the items: text or vectors
+    text_model: str = ""  # a sentence-transformers model, to read that text in place of hashed words
     exclude_seen: bool = True  # in evaluation and in recommendations
     select: str = "full"  # the protocol whose validation NDCG@10 chooses the epoch
     eval_every: int = 1  # epochs; 0 never evaluates
@@ -80,6 +82,7 @@ class Settings(Architecture):
         super().__post_init__()
         check_choice("model", self.model, MODELS)
         check_choice("signals", self.signals, SIGNALS)
+        check_choice("features", self.features, FEATURES)
         check_choice("schedule", self.schedule, SCHEDULES)
         check_choice("protocol", self.select, PROTOCOLS)
         check_choice("back end", self.backend, BACKENDS)

@@ -22,6 +22,7 @@ from ..spec.settings import COUNTING_MODELS
 from .checkpoint import Checkpoint, Progress, State, fingerprint
 from .distributed import check_agreement
 from .events import Callback, Epoch, Event, Started, Steps
+from .guidance import Guidance
 from .interrupts import deferred_interrupt
 from .mixing import Mixing
 from .models import all_finite, own_randomness, seed_generators, stock_modes
@@ -41,12 +42,15 @@ def train(
     checkpoint: Checkpoint | None = None,
     last_epoch: int | None = None,
     mixing: Mixing | None = None,
+    guidance: Guidance | None = None,
 ) -> Outcome:
     """Leaves the weights of the best epoch on validation in the learner, adds signals, and scores test once.
 
     `last_epoch` stops short without changing the schedule.
     """
-    run = _Run(learner, split, callbacks, team, checkpoint, last_epoch or learner.settings.epochs)
+    if learner.warm is None:
+        learner.warm = split.train.item_counts(learner.items) > 0
+    run = _Run(learner, split, callbacks, team, checkpoint, last_epoch or learner.settings.epochs, guidance)
     try:
         with (
             own_randomness(learner.device),
@@ -69,9 +73,10 @@ class _Run:
         team: Processes | None,
         checkpoint: Checkpoint | None,
         last_epoch: int,
+        guidance: Guidance | None,
     ) -> None:
         self.learner, self.split, self.callbacks, self.team = learner, split, callbacks, team
-        self.checkpoint, self.last_epoch = checkpoint, last_epoch
+        self.checkpoint, self.last_epoch, self.guidance = checkpoint, last_epoch, guidance
         self.settings = settings = learner.settings
         self.progress = Progress()
         self.weights: State = learner.network.state_dict()  # shares the network's memory
@@ -98,6 +103,10 @@ class _Run:
             check_agreement(self.team, facts)
         self.tell(self.started())
         progress = self.progress
+        if (
+            self.guidance and not progress.step
+        ):  # it adds to the first rows, so comes after all that sets them
+            self.guidance.start()
         while len(progress.epochs) < self.last_epoch:
             if self.patience_spent():
                 return "patience"
@@ -122,7 +131,7 @@ class _Run:
         while (done := len(progress.losses)) < len(rates):
             started = time.perf_counter()
             learner.network.train()
-            losses = learner.run_steps(done, rates[done : done + self.piece_steps], progress.step)
+            losses = self.run_piece(done, rates)
             seconds = time.perf_counter() - started
             progress.train_seconds += seconds
             finite = math.isfinite(losses[-1])
@@ -138,6 +147,16 @@ class _Run:
             if len(progress.losses) < len(rates):
                 self.pause(interrupt, epoch_ended=False)
         return True
+
+    def run_piece(self, done: int, rates: Sequence[float]) -> list[float]:
+        guidance = self.guidance
+        pull = guidance.next_pull(done, len(rates)) if guidance else len(rates)
+        losses = self.learner.run_steps(
+            done, rates[done : min(pull, done + self.piece_steps)], self.progress.step
+        )
+        if guidance and done + len(losses) == pull:
+            guidance.pull(rates, pull)
+        return losses
 
     def close_epoch(self) -> None:
         progress, every, epoch = self.progress, self.settings.eval_every, len(self.progress.epochs) + 1
@@ -234,7 +253,11 @@ class _Run:
             )
         started = time.perf_counter()
         with stock_modes():
+            if self.guidance:
+                self.guidance.place_cold()
             self.learner.signals = mixing.signals(self.learner)
+            if self.guidance:
+                self.guidance.hold_back_cold()
         test = _sample(self.split.test, settings.test_users if settings.eval_every else -1)
         outcome = replace(outcome, validation=self.score(self.validation), test=self.score(test))
         return replace(outcome, eval_seconds=outcome.eval_seconds + time.perf_counter() - started)

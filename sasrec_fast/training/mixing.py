@@ -43,7 +43,9 @@ class Mixing:
             mixer = fitted or (self.old.mixer if self.old else None)
         return mixer and Signals(self.counts, mixer, learner.device)
 
-    def baselines(self, settings: Settings, team: Processes | None) -> dict[str, dict[str, Any]]:
+    def baselines(
+        self, settings: Settings, team: Processes | None, warm: np.ndarray | None
+    ) -> dict[str, dict[str, Any]]:
         """The test figures that a model has to beat, on its own cases and negatives."""
         log, cases = self.split.log, self.split.test.sample(settings.test_users or len(self.split.test))
         if not (settings.eval_every and len(cases)):
@@ -54,7 +56,7 @@ class Mixing:
             if name != settings.model:
                 learner = make_learner(Settings(model=name, **kept), len(log.items), len(log.users))
                 learner.begin(self.split.train)
-                learner.signals = self.signals(learner)
+                learner.signals, learner.warm = self.signals(learner), warm
                 figures[name] = evaluator(learner).to_dict()
         return figures
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..errors import BackendError, InputError, check_choice
@@ -35,6 +36,20 @@ def make_learner(settings: Settings, items: int, users: int) -> Learner:
     with own_randomness(), stock_modes():
         seed_generators(settings.seed)  # first weights are drawn on the CPU
         return learner_class(settings.model)(settings, items, users)
+
+
+def resized(learner: Learner, items: int) -> Learner:
+    """A copy whose catalogue has gained or lost items with no events at its end. New rows are zero."""
+    other = make_learner(learner.settings, items, learner.users)
+    weights = learner.network.state_dict()
+    for name, tensor in other.network.state_dict().items():
+        shared = tuple(slice(min(sizes)) for sizes in zip(tensor.shape, weights[name].shape, strict=True))
+        tensor.zero_()[shared] = weights[name][shared]
+    other.network.eval()
+    other.signals = learner.signals and learner.signals.resized(items)
+    if learner.warm is not None:
+        other.warm = np.pad(learner.warm, (0, max(0, items - learner.items)))[: items + 1]
+    return other
 
 
 def check_device(name: str) -> torch.device:

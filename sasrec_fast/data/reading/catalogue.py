@@ -17,7 +17,7 @@ from .names import USUAL_NAMES, called
 from .source import Ledger, Roles, Source, listing
 from .values import MARKS, MISSING, as_text, respelt
 
-_ID = (*USUAL_NAMES["item"][:2], "item|id|parentasin")
+ID_NAMES = (*USUAL_NAMES["item"][:2], "item|id|parentasin")
 _TITLE = (
     ".*title",
     "(item|product|movie|prod)?name",
@@ -88,7 +88,7 @@ def _roles(source: Source) -> Roles:
     columns = source.columns
     if not source.has_header:  # id, title and, as in MovieLens's movies.dat, perhaps genres
         return dict(zip(("id", "title", "category"), columns[: 3 if len(columns) == 3 else 2], strict=False))
-    roles = {"id": (called(columns, _ID) or columns)[0]}
+    roles = {"id": (called(columns, ID_NAMES) or columns)[0]}
     for role, names in (("available", _AVAILABLE), ("category", _CATEGORY), ("title", _TITLE)):
         if found := called([column for column in columns if column not in roles.values()], names):
             roles[role] = found[0]
