@@ -82,7 +82,7 @@ def test_dead_stock_keeps_to_its_share(log, signals):
     dead = np.mean([int(item) > SIZE for found in model.recommend_batch(histories) for item in found.items])
     assert dead < 0.05
     assert sum(int(item) > SIZE for item in model.similar("1").items) <= 2
-    assert len(model.similar("1", allow=titles(range(1000, 1100)))) == 10
+    assert len(model.similar("1", allow=range(1000, 1100))) == 10
 
 
 def test_continuing_keeps_features_and_added_items(described, log, table):
