@@ -7,7 +7,7 @@ import numpy as np
 
 from .hashing import id_hashes, mixed
 from .histories import Histories, blocks_of, offsets_of, starts_of_runs
-from .log import Log
+from .log import Log, Report
 
 # The column that is true for an event in the same visit as the one before it. Without it, none is.
 TIED = "tied"
@@ -19,13 +19,19 @@ def in_visits(log: Log, reorder: bool = True) -> Log:
         return log
     tied = ~starts_of_runs(log.times)
     tied[log.histories.offsets[:-1][log.histories.lengths > 0]] = False
-    if not tied.any():
+    if not tied.any() or _second_column_settles(tied, log.report):
         return log
     histories = log.histories.with_columns(tied=tied)
     if reorder:
         users, items = id_hashes(log.users), id_hashes(log.items)
         histories = _sorted_within(histories, lambda owners, rows: mixed(mixed(users[owners]) ^ items[rows]))
     return replace(log, histories=histories, stored_train=None)
+
+
+def _second_column_settles(tied: np.ndarray, report: Report) -> bool:
+    """Whether most ties have a true order, as from a position beside a date. A log keeps only the date."""
+    two_columns = ", then " in report.columns.get("time", "")
+    return two_columns and (report.tied_share or 0) < (tied | np.roll(tied, -1)).mean() / 2
 
 
 def reshuffled(histories: Histories, random: np.random.Generator) -> Histories:

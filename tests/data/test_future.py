@@ -47,6 +47,15 @@ def test_the_files_order_changes_nothing():
     assert one.test.answers == other.test.answers
 
 
+def test_a_second_time_column_keeps_its_order():
+    rows = [{"user": n // 6, "item": n % 6, "date": "2024-01-31", "position": n % 6} for n in range(60)]
+    log = read_split(rows[::-1], split=AUTO).log
+    assert log.histories.tolist() == [[1, 2, 3, 4, 5, 6]] * 10
+    assert reshuffled(log.histories, np.random.default_rng(0)) == log.histories
+    in_baskets = [row | {"position": row["position"] // 3} for row in rows]
+    assert "tied" in read_split(in_baskets, split=AUTO).log.histories.columns
+
+
 def test_reshuffling_keeps_each_event_in_its_visit():
     train = read_split(baskets(), split=AUTO).train
     train = train.with_columns(own=train.items * 7)
