@@ -71,9 +71,9 @@ class Footprint:
         """For each user of `log`, how many events there are up to the last that may have been trained on."""
         users, items = id_hashes(log.users), id_hashes(log.items)
         places, known = _find(self.users, users)
-        covered = log.histories.lengths * known * (not log.has_clock)  # with no times, nothing says otherwise
+        covered = log.histories.lengths * known * (log.times is None)  # with no times, nothing says otherwise
         for at, block, own in _blocks(log.histories, users):
-            if log.has_clock and known[at].any():
+            if log.times is not None and known[at].any():
                 owners = block.owners()
                 since = _moments(log, at) - self.last[places[at]][owners]
                 # The last visit again, perhaps in an export that was made in another time zone.

@@ -112,7 +112,9 @@ class Log:
         if self.times is None or self.report.time_unit is not None:
             return self.times is not None
         firsts = self.times[self.histories.offsets[:-1][self.histories.lengths > 0]]
-        return len(firsts) < 2 or bool((firsts != firsts.min()).mean() > 0.1)
+        if len(firsts) < 2 or firsts.min() > self.report.time_scale:  # places start at 0 or 1
+            return True
+        return bool((firsts != firsts.min()).mean() > 0.1)
 
     def moments(self, events: np.ndarray | slice = slice(None)) -> np.ndarray:
         """The events' times as float64: seconds for dates, whatever their unit, or the log's numbers."""

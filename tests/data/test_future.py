@@ -113,6 +113,15 @@ def test_a_footprint_covers_what_was_learnt_and_no_more(lists, data, timed):
     assert (half.joined(Footprint.of(log, lengths)).covered(log) == lengths).all()
 
 
+@pytest.mark.parametrize("first_day", [1, 100])
+def test_a_file_of_one_numbered_day_is_new_until_it_is_learnt(first_day):
+    rows = [{"user": n % 20, "item": n, "time": first_day + n // 20} for n in range(120)]
+    past, day, whole = map(read_log, (rows[:80], rows[80:100], rows))
+    footprint = Footprint.of(past, past.histories.lengths)
+    assert not footprint.covered(day).any()
+    assert (footprint.joined(Footprint.of(day, day.histories.lengths)).covered(whole) == 5).all()
+
+
 @pytest.mark.parametrize(
     "export",
     [
