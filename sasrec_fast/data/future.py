@@ -7,7 +7,7 @@ import numpy as np
 from .cuts import at_share, show_time
 from .hashing import id_hashes
 from .log import Log
-from .outliers import ordinary_events
+from .outliers import longest_ordinary, ordinary_events
 from .splits import HeldOut, Split, held_out, leave_one_out, split_at
 from .visits import last_visit_before, visits_between
 
@@ -40,7 +40,8 @@ def split_for_future(log: Log, targets: str, learnt: np.ndarray | int = 0) -> Sp
         f"by time: {trained.sum():,} training events, and {histories.events - trained.sum():,} from "
         f"{show_time(log, cut)}, whose users are shared between validation and the test"
     )
-    visits = HeldOut(histories, *visits_between(histories, np.maximum(starts, 1), histories.lengths))
+    ends = histories.lengths * (histories.lengths <= longest_ordinary(histories.lengths))  # no bot's visits
+    visits = HeldOut(histories, *visits_between(histories, np.maximum(starts, 1), ends))
     every_validation = visits.select(np.isin(visits.users, cases.users[~tested]))
     train = histories.head(trained).known()
     return Split(log, train, cases.select(~tested), cases.select(tested), description, every_validation)

@@ -85,6 +85,13 @@ def test_a_bot_does_not_move_the_cut():
     assert len(plain.test) == len(with_bot.test)
 
 
+def test_a_bot_gives_the_mixer_no_cases():
+    bots = [{"user": f"bot{n % 2}", "item": "i1", "time": START + 1000 * n} for n in range(8600)]
+    plain, with_bots = (read_split(baskets() + extra, split=AUTO) for extra in ([], bots))
+    assert len(with_bots.validation) > len(plain.validation)
+    assert len(with_bots.every_validation) == len(plain.every_validation)
+
+
 @pytest.mark.parametrize("timed", [True, False])
 def test_rows_that_a_test_file_copies_are_no_targets(timed):
     random, columns = np.random.default_rng(0), ("user", "item", "time")[: 2 + timed]
