@@ -186,11 +186,12 @@ class Fitting:
         workspace, settings, split = self.workspace, self.settings, self.split
         first_weights = self.old.learner.network.state_dict() if self.old else {}
         measured: State = {}
+        fits_mixer = settings.signals == "auto" and len(split.validation)
         if workspace and self.resuming and (selection := workspace.selection()):
             report, epochs, measured = selection["report"], selection["epochs"], workspace.measured_weights()
             if report["data"]["fingerprint"] != fingerprint(split):
                 raise InputError("the unfinished run had other data. Leave --resume out to start again")
-        elif settings.refit and not self._is_measured():
+        elif settings.refit and not (self._is_measured() or fits_mixer):
             report, epochs = {}, []
         else:
             mixing = self._mixing(split)

@@ -76,6 +76,11 @@ def test_named_presets_stay_plain(log):
     assert Recommender("best-sparse", **QUICK).fit(log).learner.signals is None
 
 
+def test_a_run_that_never_evaluates_still_has_signals(log):
+    quiet = Recommender(eval_every=0, **QUICK).fit(log)
+    assert quiet.report["test"] is None and "i101" in quiet.recommend(["i100"], 2).items
+
+
 def test_counts_hold_no_target_when_measured_and_every_event_when_saved(log, model):
     measured, data = model._model.measured_learner(), model.report["data"]
     assert measured.signals.counts.popularity[:, EVENTS].sum() == data["training_events"]
