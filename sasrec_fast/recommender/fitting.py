@@ -44,7 +44,7 @@ from .seeds import over_seeds
 from .source import Source, check_numbering, logger, without_learnt
 from .storage import is_model, load_model, save_model
 from .titles import check_item_info
-from .unlearnt import learnt_events
+from .unlearnt import is_training_log, learnt_events
 from .workspace import Workspace
 
 
@@ -115,7 +115,7 @@ class Fitting:
         self._read(stored or (finished.learner.settings.to_dict() if finished else None))
         if stored:
             self.settings = resumed_settings(stored, self.preset, self.overrides)
-        elif finished and finished.report.get("data", {}).get("fingerprint") == fingerprint(self.split):
+        elif finished and self._has_made(finished):
             before = finished.learner.settings
             self.settings = resumed_settings(before.to_dict(), self.preset, self.overrides)
             if (self.settings.epochs, self.settings.patience) == (before.epochs, before.patience):
@@ -155,6 +155,11 @@ class Fitting:
                     "there is no checkpoint to resume from: starting from the beginning", stacklevel=4
                 )
         return True
+
+    def _has_made(self, finished: Model) -> bool:
+        if self.old and self.old.version == finished.version:  # having learnt the log, it splits it otherwise
+            return is_training_log(finished, self.split.log)
+        return finished.report.get("data", {}).get("fingerprint") == fingerprint(self.split)
 
     def _read(self, stored: dict[str, Any] | None) -> None:
         old, given = self.old, self.source.data

@@ -60,6 +60,16 @@ def test_the_figures_of_a_continued_run_are_on_new_events(memoriser):
     assert report["test"]["cases"] > 50 and report["test"]["full"]["hr@10"] < 0.12
 
 
+@pytest.mark.filterwarnings("ignore:there is no checkpoint")
+def test_resuming_a_finished_continuation_does_nothing(memoriser, tmp_path):
+    model, log = memoriser
+    model.save(out := tmp_path / "model")
+    first = Recommender(epochs=1).fit(log(3500), out=out, start_from=out, resume=True)
+    with pytest.warns(UserWarning, match="nothing to resume"):
+        again = Recommender(epochs=1).fit(log(3500), out=out, start_from=out, resume=True)
+    assert (again.item_vectors() == first.item_vectors()).all()
+
+
 @pytest.mark.parametrize("first", [0, 3000])
 def test_continuing_counts_each_event_once(memoriser, first):
     model, log = memoriser
