@@ -7,13 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from ..data import HeldOut, Log, Split
+from ..data.own_split import OWN_FILES
 from ..data.read import split_log
 from ..data.splits import held_out, training_lengths
 from ..errors import InputError
 from ..model.learner import Learner
 from ..training.checkpoint import fingerprint
 from .model import Model
-from .source import OWN_FILES, Source, check_numbering, in_rows_of, logger, without_learnt
+from .source import Source, check_numbering, in_rows_of, logger, without_learnt
 
 
 def unlearnt_cases(model: Model, source: Source, on: str, sample: int | None) -> tuple[Learner, Log, HeldOut]:
@@ -43,8 +44,15 @@ def unlearnt_cases(model: Model, source: Source, on: str, sample: int | None) ->
 def _is_own_split(model: Model, source: Source, log: Log) -> bool:
     if isinstance(source.data, Split):
         return model.report["data"]["fingerprint"] == fingerprint(source.data)
-    flags = {name: value for name, value in source.splitting.items() if name not in OWN_FILES}
-    return is_training_log(model, log) and flags.items() <= model.data_options.items()
+    asked, own = (
+        each.as_split_for(model).split_options(model.learner.settings.visits)
+        for each in (source, replace(source, splitting={}))
+    )
+    if not is_training_log(model, log):
+        return False
+    if asked.method == "files":  # whose names are not remembered
+        return model.report["data"]["split"] == OWN_FILES and asked.targets == own.targets
+    return asked == own
 
 
 def is_training_log(model: Model, log: Log) -> bool:

@@ -37,7 +37,17 @@ def test_the_training_log_gives_the_runs_figures_with_no_flags(memoriser):
     model, log = memoriser
     for on in ("test", "validation"):
         assert model.evaluate(log(3000), on=on).to_dict() == model.report[on]
+    assert model.evaluate(log(3000), method="auto", targets="visit").to_dict() == model.report["test"]
     assert model.report["test"]["full"]["hr@10"] < 0.1
+
+
+def test_a_test_file_gives_its_own_cases():
+    rows = noise(3000)
+    model = Recommender(**SMALL | {"epochs": 1, "signals": "none"})
+    assert model.fit(rows, user_col="who").evaluate(rows[:-20], test_data=rows[-20:]).cases == 20
+    files = {"test_data": rows[-20:], "method": "files"}
+    model.fit(rows[:-20], user_col="who", **files)
+    assert model.evaluate(rows[:-20], **files).to_dict() == model.report["test"]
 
 
 def test_a_longer_log_is_scored_on_what_is_new(memoriser):
