@@ -17,6 +17,7 @@ logger = logging.getLogger("sasrec_fast")
 
 _READING, _SPLITTING = ([field.name for field in fields(kind)] for kind in (ReadOptions, SplitOptions))
 _MINIMUM_COUNTS = ("min_user_events", "min_item_events", "min_count_mode")
+_COLUMNS, _IDS = [name for name in _READING if name.endswith("_col")], ("user_col", "item_col")
 OWN_FILES = ("validation_data", "test_data")
 
 
@@ -77,7 +78,9 @@ class Source:
     def parts(self, splitting: SplitOptions) -> tuple[Log, list[np.ndarray]]:
         """As `read_parts`. The layout that a model remembers is dropped if this log has another."""
         filters = _only(self.remembered, [*LATER_FILTERS, "min_rating"])
-        attempts = [dict(self.remembered), filters, _only(filters, LATER_FILTERS), {}]
+        # The columns go last: without them, another column with a usual name would be read in silence.
+        columns = [filters | _only(self.remembered, ["encoding", *names]) for names in (_COLUMNS, _IDS)]
+        attempts = [dict(self.remembered), *columns, filters, _only(filters, LATER_FILTERS), {}]
         errors = []
         for index, remembered in enumerate(attempts):
             if remembered not in attempts[:index]:

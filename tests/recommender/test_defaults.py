@@ -116,6 +116,15 @@ def test_the_saved_model_knows_the_newest_events():
         assert ("launch" in model.recommend([], 5).items) == (refit is None)
 
 
+@pytest.mark.parametrize("clock", ["when", "time"])
+def test_a_log_in_another_layout_keeps_the_remembered_user_column(tmp_path, clock):
+    rows = "".join(f"v{n % 30};{n % 2};i{n % 7};{START + n}\n" for n in range(120))
+    (old := tmp_path / "old.csv").write_text("visitor;customer_id;item;when\n" + rows)
+    (new := tmp_path / "new.csv").write_text(f"visitor,customer_id,item,{clock}\n" + rows.replace(";", ","))
+    model = Recommender(model="popularity").fit(old, user_col="visitor", time_col="when", delimiter=";")
+    assert len(model.recommend_all(new)) == 30
+
+
 def test_a_bot_decides_no_default():
     rows = [{"user": n // 12, "item": n % 97} for n in range(12_000)]
     bot = [{"user": "bot", "item": n % 3} for n in range(100_000)]
