@@ -81,7 +81,7 @@ def command(
         click.echo("\nEach score is the sum of these parts:")
         parts = [name.replace("_", " ") for name in explained[0].parts]
         table = [
-            [each.item, *(f"{part:+.4f}" for part in each.parts.values()), "; ".join(each.reasons)]
+            [each.item, *(f"{part:+z.4f}" for part in each.parts.values()), "; ".join(each.reasons)]
             for each in explained
         ]
         print_table(["item", *parts, "why"], table, right=range(1, 1 + len(parts)))

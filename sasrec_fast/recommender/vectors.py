@@ -10,11 +10,15 @@ from torch import Tensor
 from ..data import Log
 from ..data.histories import blocks_of
 from ..disk.atomic import replacing_file, write_json
+from ..errors import InputError
+from ..signals.rules import RULES
 from .search import Search
 
 
 def export_vectors(search: Search, folder: Path, log: Log | None, user_rows: np.ndarray | None) -> None:
     """Row i of a matrix belongs to entry i of its ids. No file is replaced until all are written."""
+    if (name := search.learner.settings.model) in RULES:
+        raise InputError(f"the {name} rule has no network, so it has no vectors")
     width = search.table.shape[1]
     with ExitStack() as stack:
 

@@ -70,6 +70,8 @@ def test_a_rule_is_a_model_with_the_printed_figures(log, model, rule, tmp_path):
     assert first in stored.recommend(["i100"], 2 if rule == "transitions" else 1).items
     with pytest.raises(InputError, match="no notion of similar"):
         stored.similar("i7")
+    with pytest.raises(InputError, match="has no vectors"):
+        stored.export_vectors(tmp_path / "vectors")
 
 
 def test_named_presets_stay_plain(log):
