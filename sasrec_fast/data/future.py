@@ -47,6 +47,15 @@ def split_for_future(log: Log, targets: str, learnt: np.ndarray | int = 0) -> Sp
     return Split(log, train, cases.select(~tested), cases.select(tested), description, every_validation)
 
 
+def split_within(split: Split, learnt: np.ndarray) -> Split:
+    """The same kind of split, of another's training events alone."""
+    log = split.log
+    columns = {} if log.times is None else {"clock": log.times}
+    events = log.histories.with_columns(**columns).known().head(split.train.lengths)
+    log = replace(log, histories=split.train, times=events.columns.get("clock"), stored_train=None)
+    return split_for_future(log, "visit", learnt)
+
+
 def _cut(times: np.ndarray, share: float) -> int:
     """Many events may share a stamp, such as a month's. They fall on the side that is nearer to `share`."""
     cut = at_share(times, share)

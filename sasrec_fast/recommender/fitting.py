@@ -9,14 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..data import Histories, Split
 from ..data.footprint import Footprint
+from ..data.future import split_within
 from ..data.outliers import popularity
 from ..data.read import split_log
 from ..errors import InputError
 from ..model.learner import Processes, parted
 from ..ops.definition.signals import Mixer
+from ..signals.fitting import FEWEST_CASES
 from ..signals.scores import mixer_in
 from ..spec.settings import Settings
 from ..training import loop, presets
@@ -44,7 +47,7 @@ from .seeds import over_seeds
 from .source import Source, check_numbering, logger, without_learnt
 from .storage import is_model, load_model, save_model
 from .titles import check_item_info
-from .unlearnt import is_training_log, learnt_events
+from .unlearnt import is_training_log, learnt_events, unrecorded_events
 from .workspace import Workspace
 
 
@@ -199,7 +202,7 @@ class Fitting:
         elif settings.refit and not (self._is_measured() or fits_mixer):
             report, epochs = {}, []
         else:
-            mixing = self._mixing(split)
+            mixing = self._mixing(split, self._rehearsed_mixer(first_weights))
             first = self._stage(mixing, settings, first_weights, refit=False)
             first.report["baselines"] = mixing.baselines(settings, self.team, first.learner.warm)
             first.report["popularity"] = first.report["baselines"].get("popularity")
@@ -212,7 +215,8 @@ class Fitting:
             if workspace:
                 workspace.keep_selection(report, epochs, measured)
         weights, signals = parted(measured)
-        whole = self._mixing(split.refit(), mixer_in(signals) if signals else None)
+        mixer = mixer_in(signals) if signals else None if measured else self._rehearsed_mixer(first_weights)
+        whole = self._mixing(split.refit(), mixer)
         if measured and settings.refit_share:
             short, recent = (
                 refit_settings(settings, report["best_epoch"]),
@@ -234,6 +238,21 @@ class Fitting:
             final.measured = Measured.of(
                 split, measured, self._footprint(split) if split.log.has_clock else None
             )
+
+    def _rehearsed_mixer(self, first_weights: State) -> Mixer | None:
+        """Where the split has no validation cases, a short run holds some training events out to fit one."""
+        settings, has_one = self.settings, self.old and self.old.learner.signals
+        if settings.signals == "none" or len(self.split.validation) or has_one:
+            return None
+        inner = split_within(self.split, self.learnt)
+        if len(inner.every_validation or inner.validation) < FEWEST_CASES or inner.train.lengths.max() < 2:
+            return None
+        logger.info("a short run on the older events fits the signals' mixer first")
+        rehearsal = copy(self)
+        rehearsal.callbacks, rehearsal.workspace = (), None
+        short = settings.changed(epochs=-(-settings.epochs // 3), eval_every=0)
+        signals = rehearsal._stage(Mixing(inner), short, first_weights, refit=False).learner.signals
+        return signals.mixer if signals else None
 
     def _mixing(self, split: Split, mixer: Mixer | None = None) -> Mixing:
         return Mixing(split, self.old.learner.signals if self.old else None, self.learnt, mixer)
@@ -284,6 +303,10 @@ class Fitting:
             "log": log.fingerprint,
             "fingerprint": fingerprint(split),
         }
+        if self.old and (unrecorded := unrecorded_events(self.old, log)):
+            data["unrecorded"] = unrecorded
+        if settings.model == "popularity" and self.old:  # its learner has counted this log alone
+            learner.item_vectors().copy_(torch.as_tensor(counts)[:, None])
         self.model = Model(
             learner,
             log.items,

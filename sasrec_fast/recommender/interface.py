@@ -59,7 +59,7 @@ class Recommender:
         self._cached_search: Search | None = None
         self._cached_rules: Rules | None = None
         self._customers: Log | None = None
-        self._editable = False
+        self._editable = 0  # the weights' checksum when they were handed out, if they were
 
     @classmethod
     def load(cls, path: str | Path, *, backend: str = "auto", device: str = "cpu") -> "Recommender":
@@ -121,7 +121,7 @@ class Recommender:
         return self
 
     def save(self, path: str | Path) -> None:
-        save_model(self._model, path)
+        save_model(self._as_edited(), path)
 
     def evaluate(
         self,
@@ -142,7 +142,7 @@ class Recommender:
         """
         check_choice("held-out set", on, ("test", "validation"))
         sample = None if users is None else _positive("users", users)
-        learner, log, cases = unlearnt_cases(self._model, Source.of(data, options), on, sample)
+        learner, log, cases = unlearnt_cases(self._as_edited(), Source.of(data, options), on, sample)
         found = evaluate(
             learner,
             cases,
@@ -375,7 +375,7 @@ class Recommender:
     @property
     def network(self) -> nn.Module:
         """Its weights may be edited. So from now on recommending keeps no copies of them, and is slower."""
-        self._editable = True
+        self._editable = self._editable or self._model.weights_checksum()
         return self.learner.network
 
     def __getstate__(self) -> dict[str, Any]:
@@ -399,8 +399,16 @@ class Recommender:
         rules = self._cached_rules = self._cached_rules or Rules(self._model)
         return rules
 
+    def _as_edited(self) -> Model:
+        """The weights from before the refit say nothing about a network that has been edited since."""
+        model = self._model
+        edited = self._editable and self._editable != model.weights_checksum()
+        if edited and model.measured and model.measured.weights:
+            model.measured = None
+        return model
+
     def _holding(self, model: Model | None) -> "Recommender":
-        self._editable &= model is self._stored
+        self._editable *= model is self._stored
         self._stored, self._cached_search, self._cached_rules, self._customers = model, None, None, None
         return self
 

@@ -1,5 +1,6 @@
 """Everything that a trained model is."""
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -104,6 +105,13 @@ class Model:
         self.titles = self.titles | self.items.keyed(info.titles)
         self.categories = self.categories | self.items.keyed(info.categories)
         self.available = self.available | self.items.keyed(info.available)
+
+    def weights_checksum(self) -> int:
+        """Never 0."""
+        tensors = self.learner.network.state_dict().values()
+        return 1 + sum(
+            zlib.crc32(tensor.cpu().flatten().view(torch.uint8).numpy().data) for tensor in tensors
+        )
 
     def user_rows(self, log: Log) -> np.ndarray:
         users = self.users

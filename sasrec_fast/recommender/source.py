@@ -81,6 +81,8 @@ class Source:
         # The columns go last: without them, another column with a usual name would be read in silence.
         columns = [filters | _only(self.remembered, ["encoding", *names]) for names in (_COLUMNS, _IDS)]
         attempts = [dict(self.remembered), *columns, filters, _only(filters, LATER_FILTERS), {}]
+        if "encoding" in self.remembered:  # any bytes are valid in most encodings, so UTF-8 has the first try
+            attempts.insert(0, _only(self.remembered, self.remembered.keys() - {"encoding"}))
         errors = []
         for index, remembered in enumerate(attempts):
             if remembered not in attempts[:index]:
@@ -92,7 +94,7 @@ class Source:
                 for line in log.report.lines():
                     logger.info(line)
                 return log, cuts
-        raise errors[0]
+        raise errors[attempts.index(dict(self.remembered))]
 
     def log_for(self, model: Model) -> Log:
         """In the model's rows."""

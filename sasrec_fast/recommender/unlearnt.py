@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -63,13 +64,29 @@ def is_training_log(model: Model, log: Log) -> bool:
 
 def learnt_events(model: Model, log: Log) -> np.ndarray:
     """How many of each user's events the model has been trained on."""
-    if model.footprint is not None:
-        return model.footprint.covered(log)
-    trained, lengths = model.report.get("data"), log.histories.lengths
-    if not trained:  # imported
-        return np.zeros_like(lengths)
-    # Format 1 has no footprint, but names its log and its split.
-    if is_training_log(model, log):
+    recorded = (
+        model.footprint.covered(log) if model.footprint is not None else np.zeros(len(log.users), np.int64)
+    )
+    trained = _unrecorded(model)
+    return np.maximum(recorded, _learnt_in_format_1(trained, log)) if trained else recorded
+
+
+def unrecorded_events(old: Model, log: Log) -> dict[str, Any] | None:
+    """What a run on `log` cannot record either: a log of format 1 that has more events than this one."""
+    trained = _unrecorded(old)
+    return trained if trained and trained["events"] > log.histories.events else None
+
+
+def _unrecorded(model: Model) -> dict[str, Any] | None:
+    trained = model.report.get("data")  # which an imported model lacks
+    return trained if not trained or model.footprint is None else trained.get("unrecorded")
+
+
+def _learnt_in_format_1(trained: dict[str, Any], log: Log) -> np.ndarray:
+    """That has no footprint, but names its log and its split."""
+    lengths = log.histories.lengths
+    first_items = log.items.take(np.arange(1, min(len(log.items), trained["items"]) + 1))
+    if trained["log"] == replace(log, items=first_items).fingerprint:
         if trained["split"] == "leave one out":
             return training_lengths(log.histories)
         if trained["split"].startswith("by time") and log.times is not None:

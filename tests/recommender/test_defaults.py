@@ -199,3 +199,39 @@ def test_a_wrapped_network_may_train_on():
     with torch.no_grad():
         network.items.weight[model.items.rows(best)[0]] *= -1
     assert best[0] not in wrapped.recommend(["tent"]).items
+
+
+def test_an_edited_network_is_not_scored_by_its_older_weights():
+    model = Recommender(**SMALL | {"epochs": 1}).fit(log := shop_log(60))
+    table = model.network.items.weight
+    assert model.evaluate(log).to_dict() == model.report["test"]
+    table.data[1] += 1
+    with pytest.raises(InputError, match="no events are held out"):
+        model.evaluate(log)
+
+
+def test_a_continued_popularity_model_keeps_its_counts():
+    old = Recommender(model="popularity").fit([{"user": n, "item": "ab"[n % 4 == 0]} for n in range(40)])
+    new = Recommender().fit([{"user": "x", "item": "b"}, {"user": "y", "item": "c"}], start_from=old)
+    assert new.recommend(["c"], exclude_seen=False) == [("a", 30), ("b", 11), ("c", 1)]
+
+
+def test_a_remembered_encoding_does_not_garble_a_later_export(tmp_path):
+    text = "user,item\n" + "".join(f"{n // 4},{('café', 'thé')[n % 2]}\n" for n in range(40))
+    for name in ("cp1252", "utf-8"):
+        (tmp_path / name).write_text(text, encoding=name)
+    model = Recommender(model="popularity").fit(tmp_path / "cp1252", encoding="cp1252")
+    for name in ("cp1252", "utf-8"):
+        assert not any(found.popular for _, found in model.recommend_all(tmp_path / name))
+
+
+def test_events_of_format_1_stay_learnt_after_a_days_events():
+    log = shop_log(80)
+    old = Recommender("paper-sparse", epochs=1, dim=8).fit(log, method="none")
+    old._model.footprint = old._model.measured = None  # as format 1 has it
+    with pytest.warns(UserWarning, match="kept no record"):
+        new = Recommender(epochs=1).fit(
+            [{"user": "x", "item": i} for i in ("tent", "new", "mouse") * 2], start_from=old
+        )
+    with pytest.raises(InputError, match="no events are held out"):
+        new.evaluate(log, method="leave-one-out")

@@ -198,3 +198,12 @@ def test_counts_of_another_catalogue_are_refused(model):
     ):
         with pytest.raises(ValueError):
             Counts.from_state(state, items)
+
+
+@pytest.mark.parametrize("own_test", [False, True])
+def test_a_split_without_validation_still_gets_signals(log, model, own_test):
+    cut = np.quantile(times := log["timestamp"].to_numpy(), 0.9)
+    options = {"test_data": log.filter(times >= cut)} if own_test else {"method": "none"}
+    found = Recommender(**QUICK).fit(log.filter(times < cut), **options)
+    figures = found.report["test"] if own_test else found.evaluate(log, method="auto").to_dict()
+    assert ndcg(figures) > 0.75 * ndcg(model.report["test"])
