@@ -82,6 +82,8 @@ def _scorer(model: Recommender, exclude_seen: bool) -> _Scorer:
     source = model.learner.network
     if not isinstance(source, SASRecParameters):
         raise InputError(f"only a SASRec exports to ONNX, not a {model.settings.model}: use --vectors")
+    if model.settings.block:
+        raise InputError("a model with a block of your own does not export to ONNX: use export_vectors")
     state = {name: tensor.detach().cpu().float() for name, tensor in source.state_dict().items()}
     signals = model.learner.signals
     mix = signals.to(torch.device("cpu")).mix if signals else None

@@ -12,7 +12,7 @@ from ..data.visits import reshuffled
 from ..data.windows import epoch_windows
 from ..ops.backend import Backend
 from ..ops.choice import choose
-from ..ops.step import Plan, StepSettings, Team
+from ..ops.step import Plan, Stepper, StepSettings, Team
 from ..spec.packed import Ragged
 from ..spec.settings import Settings
 from .learner import Learner, as_ragged
@@ -47,8 +47,10 @@ class SASRecLearner(Learner):
             precision=settings.precision,
             team=team,
         )
-        network = self.network
-        self.stepper = self.backend.stepper(network.weights(), network.config, step_settings, self._events[0])
+        self.stepper = self.make_stepper(step_settings, self._events[0])
+
+    def make_stepper(self, settings: StepSettings, events: Tensor) -> Stepper:
+        return self.backend.stepper(self.network.weights(), self.network.config, settings, events)
 
     def plan_epoch(self, random: np.random.Generator) -> int:
         windows = epoch_windows(self._train, self.settings.max_len, self.settings.windows, random)

@@ -135,12 +135,15 @@ class Stepper:
         still_seen = seen if objective.sharing == "batch" else None
         return Batch(packed, targets, negatives, share.target_count, still_seen, self.log_q)
 
+    def loss(self, batch: Batch, key: Tensor) -> Tensor:
+        return Network.loss(self.backend, self.weights, self.config, batch, self.objective, key)
+
     def gradients(self, plan: Plan, share: Share, key: Tensor) -> Gradients:
         weights, batch = self.weights, self.batch(plan, share, key)
         dense, tables = weights.dense(self.config), weights.items.trained()
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.settings.precision)
         with torch.enable_grad(), torch.autocast(self.device.type, dtype, enabled=dtype is not None):
-            loss = Network.loss(self.backend, weights, self.config, batch, self.objective, key)
+            loss = self.loss(batch, key)
         found = torch.autograd.grad(loss, tables + dense, materialize_grads=True)
         flat = torch.cat([found[0].new_zeros(0), *(gradient.flatten() for gradient in found[len(tables) :])])
         return Gradients(float(loss.detach()), flat, *weights.items.by_row(found[: len(tables)]))

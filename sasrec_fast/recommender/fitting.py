@@ -147,6 +147,11 @@ class Fitting:
         if workspace and stored:
             workspace.check_features(run["features"])
         if workspace and not stored:
+            if (self.settings.block or self.settings.own_loss) and workspace.holds(run):
+                raise InputError(
+                    f"{workspace.folder} holds an unfinished run, and your code may have changed since. "
+                    "Pass resume=True to continue it, or delete that folder"
+                )
             workspace.take_up(run)
         if self.team is not None:
             self.team.join(np.zeros(0))  # no rank allocates until all have measured what is free
@@ -362,6 +367,8 @@ class Fitting:
     def _model_at_out(self) -> Model | None:
         if self.out is None or not is_model(self.out):
             return None
-        machine = {name: self.overrides[name] for name in ("backend", "device") if name in self.overrides}
+        machine = {
+            name: self.overrides[name] for name in ("backend", "device", "block") if name in self.overrides
+        }
         model = load_model(self.out, **machine)
         return None if model.report.get("stopped") == "divergence" else model

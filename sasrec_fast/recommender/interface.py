@@ -23,7 +23,7 @@ from ..model.parameters import SASRecParameters
 from ..spec.packed import Packed
 from ..spec.settings import COUNTING_MODELS, PROTOCOLS, Settings, checked
 from ..training.events import Callback
-from ..training.presets import PRESET_NAMES, check_overrides
+from ..training.presets import PRESET_NAMES, check_overrides, with_code
 from .adding import add_items, without_added
 from .breakdown import Breakdown
 from .comparing import Comparison, compare
@@ -46,6 +46,8 @@ from .vectors import export_vectors
 class Recommender:
     """A model with its catalogue. `preset` defaults to `auto`, and `settings` (see `Settings`) override it.
 
+    `block` may be a module class of your own, and `loss` a function: see docs/research.md.
+
     Wherever `data` is taken, it is a file, a folder, a pandas, Polars or Arrow table, or a `Log`; further
     keywords are the fields of `ReadOptions` and `SplitOptions`, such as `user_col` or `test_from`.
     """
@@ -53,6 +55,7 @@ class Recommender:
     def __init__(self, preset: str | None = None, **settings: Any) -> None:
         if preset is not None:
             check_choice("preset", preset, PRESET_NAMES)
+        settings = with_code(settings)
         check_overrides(settings)
         self._preset, self._overrides = preset, settings
         self._stored: Model | None = None
@@ -62,8 +65,15 @@ class Recommender:
         self._editable = 0  # the weights' checksum when they were handed out, if they were
 
     @classmethod
-    def load(cls, path: str | Path, *, backend: str = "auto", device: str = "cpu") -> "Recommender":
-        return cls(backend=backend, device=device)._holding(load_model(path, backend, device))
+    def load(
+        cls, path: str | Path, *, backend: str = "auto", device: str = "cpu", block: Any = None
+    ) -> "Recommender":
+        """No code is stored, so a model that was trained with `block` needs it again."""
+        loaded = cls(backend=backend, device=device, block=block)
+        model = load_model(path, backend, device, block=loaded._overrides.get("block", ""))
+        if block is not None and not model.learner.settings.block:
+            raise InputError(f"{path} has no block of your own: leave `block` out")
+        return loaded._holding(model)
 
     @classmethod
     def from_network(cls, network: SASRec, items: Ids | Items, counts: Any = None) -> "Recommender":
@@ -97,7 +107,12 @@ class Recommender:
         check_outside(data, out)
         old = None
         if start_from is not None:
-            old = start_from._model if isinstance(start_from, Recommender) else load_model(start_from)
+            block = self._overrides.get("block", "")
+            old = (
+                start_from._model
+                if isinstance(start_from, Recommender)
+                else load_model(start_from, block=block)
+            )
             # A split that was read in the model's catalogue has rows for its added items too.
             whole = isinstance(data, Split) and data.log.items == old.items.grown(data.log.items)
             old = replace(old, added=0) if whole else without_added(old)
@@ -291,6 +306,8 @@ class Recommender:
         network = self.learner.network
         if not isinstance(network, SASRecParameters):
             raise InputError(f"a {self.settings.model} model has no attention")
+        if self.settings.block:
+            raise InputError("the attention inside a block of your own cannot be read from here")
         rows = known_rows(self.items, history, "history", warn=True)[0][-network.config.max_len :].tolist()
         maps = attention_maps(network, Packed.from_histories([rows], network.config))[:, 0]
         first = maps.shape[-1] - len(rows)

@@ -158,7 +158,7 @@ def roll_back(path: str | Path) -> str:
 
 def _intact(folder: Path, settings: Settings) -> Model | None:
     try:
-        return load_model(folder, device=settings.device)
+        return load_model(folder, device=settings.device, block=settings.block)
     except InputError:
         return None
 

@@ -32,12 +32,14 @@ class Search:
         self.table = self.learner.item_vectors().detach()
         self.signals = signals = self.learner.signals
         self.searcher: Searcher | None = None
-        if isinstance(self.learner, SASRecLearner):
+        if isinstance(self.learner, SASRecLearner) and not self.learner.settings.block:
             network = self.learner.network
             self.searcher = self.backend.searcher(
                 network.weights(), network.config, self.table, signals.mix if signals else None
             )
-        self._weights = [each for each in self.learner.network.parameters() if len(each) == len(self.table)]
+        self._weights = [
+            each for each in self.learner.network.parameters() if each.shape[:1] == self.table.shape[:1]
+        ]
         self._stamp = self._read_stamp()
 
     def is_stale(self) -> bool:

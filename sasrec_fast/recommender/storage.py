@@ -110,8 +110,13 @@ def copy_files(source: Path, draft: Path) -> None:
             shutil.copy2(source / name, draft / name)
 
 
-def load_model(path: str | Path, backend: str = "auto", device: str = "cpu", recorded: bool = True) -> Model:
-    """Without its record, a model can recommend, but must not be evaluated, continued or saved."""
+def load_model(
+    path: str | Path, backend: str = "auto", device: str = "cpu", recorded: bool = True, block: str = ""
+) -> Model:
+    """Without its record, a model can recommend, but must not be evaluated, continued or saved.
+
+    `block` is the `Code` for a model whose blocks are the user's own.
+    """
     folder = Path(os.path.expanduser(path))
     manifest = _read_manifest(folder)
     check_device(device)
@@ -135,7 +140,8 @@ def load_model(path: str | Path, backend: str = "auto", device: str = "cpu", rec
         raise InputError(
             f"{folder / WEIGHTS} belongs to another model or catalogue: it is too small for this one"
         )
-    learner = make_learner(settings.changed(backend=backend, device=device), size, user_count)
+    block = settings.block and (block or settings.block)
+    learner = make_learner(settings.changed(backend=backend, device=device, block=block), size, user_count)
     _load_weights(learner, weights, folder / WEIGHTS)
     if SIGNALS in checksums:
         learner.signals = _read_signals(_part(folder, SIGNALS), learner)

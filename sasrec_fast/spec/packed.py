@@ -85,6 +85,20 @@ class Packed(NamedTuple):
             return self.positions
         return self.columns[name] if name in self.columns else torch.zeros_like(self.items)
 
+    def pad(self, values: Tensor) -> Tensor:
+        """[T, ...] as [B, longest, ...]. Zeros follow each sequence, where a causal mask hides them."""
+        shape = (self.offsets.shape[0] - 1, self.longest)
+        flat = values.new_zeros(shape[0] * shape[1], *values.shape[1:])
+        return flat.index_copy(0, self._cells(), values).unflatten(0, shape)
+
+    def unpad(self, values: Tensor) -> Tensor:
+        """The way back from `pad`."""
+        return values.flatten(0, 1).index_select(0, self._cells())
+
+    def _cells(self) -> Tensor:
+        rows, index = locate(self.offsets, self.items.shape[0])
+        return rows * self.longest + index
+
     def to(self, device: torch.device | str) -> "Packed":
         return tree_map_only(Tensor, lambda part: part.to(device), self)
 

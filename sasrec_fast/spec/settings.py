@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from ..errors import check_choice
+from ..errors import InputError, check_choice
 from .config import BACKENDS, PRECISIONS, AdamSettings, Architecture, Objective, SASRecConfig
 from .values import check_between, check_real, checked
 
@@ -29,6 +29,8 @@ class Settings(Architecture):
 
     model: str = "sasrec"
     preset: str = "paper-dense"  # only a record of where the values came from
+    block: str = ""  # the user's own, in place of SASRec's: see `Code`
+    own_loss: str = ""  # likewise, in place of the formula of `loss`
 
     # The loss: see Objective.
     loss: str = Objective.loss
@@ -94,6 +96,8 @@ class Settings(Architecture):
         check_between(self, "warmup", "refit_share", most=1)
         check_real(self, "lr", "lr_factor", positive=True)
         self.adam()
+        if (self.block or self.own_loss) and self.model != "sasrec":
+            raise InputError(f"only a sasrec model takes a block or a loss of your own, not {self.model}")
         if self.model in SASREC_MODELS:
             self.objective()
 

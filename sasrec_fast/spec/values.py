@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import fields
 from typing import Any, get_args
 
@@ -22,6 +22,21 @@ _KINDS: dict[Any, tuple[type, str]] = {
 }
 
 
+class Code(str):
+    """A setting that is a user's class or function. Only its name is stored, and no name is ever imported."""
+
+    call: Callable[..., Any]
+
+    @classmethod
+    def of(cls, call: Any) -> "Code":
+        if not callable(call):
+            raise InputError(f"a block or a loss of your own is a class or a function, not {call!r}")
+        named = getattr(call, "func", call)  # inside a functools.partial
+        code = cls(getattr(named, "__name__", type(named).__name__))
+        code.call = call
+        return code
+
+
 def checked(name: str, value: Any, kind: Any) -> Any:
     """The value as a plain bool, int, float or str, or None where `kind` allows that."""
     plain, *optional = get_args(kind) or (kind,)
@@ -30,7 +45,7 @@ def checked(name: str, value: Any, kind: Any) -> Any:
     accepted, words = _KINDS[plain]
     if not isinstance(value, accepted) or (isinstance(value, bool) and plain is not bool):
         raise InputError(f"{name} must be {words}, not {value!r}")
-    return plain(value)  # numpy's numbers do not go into JSON
+    return value if isinstance(value, Code) else plain(value)  # numpy's numbers do not go into JSON
 
 
 def check_types(values: Any) -> None:

@@ -23,7 +23,9 @@ def model_bytes(settings: Settings, items: int) -> int:
     config = settings.config(items)
     block = (3 + config.output_projection) * config.dim**2 + 2 * config.dim * config.hidden_dim
     positions = config.max_len * config.dim * (config.positions != "none")
-    return 4 * (table * (1 if config.tied_output else 2) + positions + config.blocks * block)
+    return 4 * (
+        table * (1 if config.tied_output else 2) + positions + config.blocks * block * (not settings.block)
+    )
 
 
 def memory_needed(settings: Settings, items: int, train: Histories) -> dict[str, int]:

@@ -25,8 +25,9 @@ from .events import Callback, Epoch, Event, Started, Steps
 from .guidance import Guidance
 from .interrupts import deferred_interrupt
 from .mixing import Mixing
-from .models import all_finite, own_randomness, seed_generators, stock_modes
+from .models import all_finite, stock_modes
 from .outcome import DivergedError, Outcome
+from .randomness import own_randomness, seed_generators
 from .schedule import epoch_rates
 
 _PIECE_SECONDS = 0.5

@@ -11,8 +11,8 @@ from ..errors import BackendError, InputError, check_choice
 from ..model.learner import Learner
 from ..model.sasrec import SASRecLearner
 from ..spec.settings import MODELS, SETTING_TYPES, Settings
-
-_CPU = torch.device("cpu")
+from .own_code import OwnCodeLearner
+from .randomness import own_randomness, seed_generators
 
 
 def learner_class(model: str) -> type[Learner]:
@@ -35,7 +35,8 @@ def make_learner(settings: Settings, items: int, users: int) -> Learner:
     check_device(settings.device)
     with own_randomness(), stock_modes():
         seed_generators(settings.seed)  # first weights are drawn on the CPU
-        return learner_class(settings.model)(settings, items, users)
+        kind = OwnCodeLearner if settings.block or settings.own_loss else learner_class(settings.model)
+        return kind(settings, items, users)
 
 
 def resized(learner: Learner, items: int) -> Learner:
@@ -72,22 +73,6 @@ def all_finite(state: Mapping[str, torch.Tensor]) -> bool:
     """By each tensor's extremes, which needs no memory beside it."""
     tensors = (tensor for tensor in state.values() if tensor.is_floating_point() and tensor.numel())
     return all(bound.isfinite() for tensor in tensors for bound in tensor.aminmax())
-
-
-@contextmanager
-def own_randomness(device: torch.device = _CPU) -> Iterator[None]:
-    """Leaves the caller's generators for the CPU and for `device` as they were."""
-    others = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(others, device_type=device.type if others else "cuda"):
-        yield
-
-
-def seed_generators(seed: int, device: torch.device = _CPU) -> None:
-    """The CPU's and that of `device`. torch.manual_seed would also reset those of all the caller's GPUs."""
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        state = torch.Generator(device).manual_seed(seed).get_state()
-        torch.get_device_module(device.type).set_rng_state(state, device)
 
 
 @contextmanager

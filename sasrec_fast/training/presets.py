@@ -8,6 +8,7 @@ from ..data import Split
 from ..data.outliers import longest_ordinary, usual_length
 from ..errors import check_choice
 from ..spec.settings import SASREC_MODELS, Settings
+from ..spec.values import Code
 
 Values = dict[str, Any]
 
@@ -119,6 +120,18 @@ def resolve(split: Split, preset: str = "auto", **overrides: Any) -> Settings:
     if model == "sasrec":
         values.setdefault("lazy_adam", shape.items >= LAZY_FROM and values.get("loss") != "softmax")
     return settings_from(values)
+
+
+def with_code(overrides: Values) -> Values:
+    """The user's own `block` or `loss` as settings. Such a loss gets its negatives as `bce` does."""
+    overrides = dict(overrides)
+    if (block := overrides.pop("block", None)) is not None:
+        overrides["block"] = block if isinstance(block, str) else Code.of(block)
+    if callable(loss := overrides.get("loss")):
+        overrides |= {"loss": "bce", "own_loss": Code.of(loss)}
+    elif loss is not None:
+        overrides.setdefault("own_loss", "")
+    return overrides
 
 
 def check_overrides(overrides: Values) -> None:

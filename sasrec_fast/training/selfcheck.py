@@ -12,7 +12,7 @@ from ..model.reference import ReferenceSASRec
 from ..ops.choice import load
 from ..spec.config import SASRecConfig
 from ..spec.packed import Batch
-from .models import own_randomness, seed_generators
+from .randomness import own_randomness, seed_generators
 
 _CONFIG = SASRecConfig(items=60, dim=50, heads=2, max_len=40, dropout=0.0)
 _LENGTHS = (40, 1, 17, 33, 8)

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import torch
 
+from sasrec_fast.data import shop_log
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -21,3 +23,11 @@ def test_the_training_loop_learns(tmp_path, monkeypatch):
 def test_the_model_of_ones_own_learns():
     losses = runpy.run_path(str(EXAMPLES / "own_model.py"))["main"](steps=40)
     assert losses[-1] < losses[0] / 4
+
+
+def test_the_hstu_block_is_causal_and_learns():
+    model = runpy.run_path(str(EXAMPLES / "hstu.py"))["main"](shop_log(500), epochs=12)
+    assert model.report["test"]["full"]["ndcg@10"] > model.report["popularity"]["full"]["ndcg@10"]
+    states = model.network([[0, 1, 2, 3], [0, 1, 2, 4], [5, 6, 7, 8]])
+    torch.testing.assert_close(states[0, :3], states[1, :3])
+    torch.testing.assert_close(states[:1], model.network([[0, 1, 2, 3]]))

@@ -12,9 +12,10 @@ from sasrec_fast.spec.settings import Settings
 from sasrec_fast.training import capacity, loop
 from sasrec_fast.training.checkpoint import Checkpoint
 from sasrec_fast.training.events import Epoch, Steps
-from sasrec_fast.training.models import make_learner, own_randomness, seed_generators
+from sasrec_fast.training.models import make_learner
 from sasrec_fast.training.outcome import DivergedError
 from sasrec_fast.training.presets import resolve
+from sasrec_fast.training.randomness import own_randomness, seed_generators
 
 SMALL = {"dim": 8, "blocks": 1, "max_len": 6, "batch_size": 32, "epochs": 3, "lr": 0.01, "eval_every": 1}
 SHOP = leave_one_out(shop_log(80))
