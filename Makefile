@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8
 
 .DEFAULT_GOAL := demo
-.PHONY: demo setup test test-triton lint bench gpu-check gpu-compile clean
+.PHONY: demo setup test test-triton test-lowest lint bench gpu-check gpu-compile clean
 .PHONY: sanitize check-clang check-no-openmp check-aarch64 check-installs
 
 demo: $(VENV)/.libraries $(VENV)/.package
@@ -24,6 +24,15 @@ test-triton: setup
 ifeq ($(shell uname),Linux)
 	TRITON_INTERPRET=1 $(PYTEST) --dist worksteal -m "$(MARKS)" $(ARGS)
 endif
+
+# The lowest allowed versions have an environment of their own, which uses the checkout's kernels.
+LOWEST := build/lowest
+QUICK_TESTS := tests/data tests/cli tests/recommender tests/compat/test_export.py tests/studies/test_studies.py \
+	$(wildcard tests/*serve*) tests/test_files.py
+test-lowest: $(VENV)/.package
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python scripts/install_libraries.py --lowest $(TORCH)
+	OMP_NUM_THREADS=1 SASREC_FAST_DATA= $(LOWEST)/bin/python -m pytest --quiet $(or $(ARGS),$(QUICK_TESTS))
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check
