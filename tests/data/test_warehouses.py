@@ -64,7 +64,7 @@ def test_a_delta_table_that_cannot_be_read_whole_is_refused(delta, tmp_path, mon
     features = {"readerFeatures": ["deletionVectors"], "writerFeatures": ["deletionVectors"]}
     protocol = {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7, **features}}
     (folder / "_delta_log" / f"{1:020}.json").write_text(json.dumps(protocol))
-    with pytest.raises(InputError, match=r"deletionVectors.*\n.*plain Parquet"):
+    with pytest.raises(InputError, match=r"(?i)deletionVectors.*\n.*plain Parquet"):
         read_log(folder)
     (folder / "_delta_log" / f"{1:020}.json").write_text("{cut")
     with pytest.raises(InputError, match="is damaged"):

@@ -48,11 +48,8 @@ def _explaining(path: Path) -> Iterator[None]:
 
     try:
         yield
-    except DeltaProtocolError as error:  # such as deletion vectors, or renamed columns
-        cause = str(error).split(". ")[0].splitlines()[0]
-        raise InputError(f"cannot read the Delta Lake table {path}: {cause}\n  {EXPORT}") from error
     except (DeltaError, OSError, pa.ArrowException) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise InputError(
-            f"the Delta Lake table {path} is damaged: {cause}\n  copy all of it again"
-        ) from error
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0]
+        if isinstance(error, DeltaProtocolError) or "reader feature" in cause:  # such as deletion vectors
+            raise InputError(f"cannot read the Delta Lake table {path}: {cause}\n  {EXPORT}") from error
+        raise InputError(f"the Delta Lake table {path} is damaged: {cause}\n  copy it again") from error

@@ -123,7 +123,10 @@ class TimeColumn:
         digits = flags(pc.ascii_is_decimal(text)).all()
         if not digits and not pc.min(pc.binary_length(text)).as_py():
             return None
-        for kind in [pa.int64()] if digits else [pa.timestamp("ns"), pa.timestamp("ns", "UTC")]:
+        kinds = [pa.int64()] if digits else [pa.timestamp("ns"), pa.timestamp("ns", "UTC")]
+        # Nanoseconds hold only these years, and older releases of Arrow wrap the others round in silence.
+        fits = digits or all("1678" <= (end.as_py() or "") < "2262" for end in pc.min_max(text).values())
+        for kind in kinds if fits else ():
             with suppress(pa.ArrowInvalid):
                 text[:1].cast(kind)  # Arrow goes on after a failure, slowly, so one value is tried first
                 return self._typed(text.cast(kind))
