@@ -114,7 +114,7 @@ setup(
         "sasrec_fast.kernels.cpu",
         "sasrec_fast.kernels.gpu",
     ],
-    package_data={"sasrec_fast.studies": ["*.jinja"]},
+    package_data={"sasrec_fast.studies": ["*.jinja"], "sasrec_fast.serve": ["*.html"]},
     package_dir={"sasrec_fast.kernels": "kernels"},
     ext_modules=[
         Extension(

@@ -25,6 +25,7 @@ def pytest_addoption(parser):
     add("--tiny", action="store_true", help="check the cases on tiny data; the times mean nothing")
     add("--threads", type=int, default=2, help="for every contender; the targets are set for 2")
     add("--rectools", metavar="PYTHON", help="also time RecTools, which this interpreter has")
+    add("--release", metavar="FOLDER", help="also time the server of the built checkout in this folder")
     add("--results", metavar="FILE", default=RESULTS / "latest.json", help="where the figures are written")
 
 

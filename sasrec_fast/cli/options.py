@@ -1,11 +1,15 @@
 """Flags that several commands share."""
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..data.read import check_outside
 from ..data.text import decoded
+from ..errors import InputError
 from ..spec.config import BACKENDS
 from ..spec.settings import TEST_SAMPLINGS
 
@@ -39,11 +43,11 @@ threads_option = click.option(
     metavar="N",
     help="CPU threads.  [default: one a core, within a container's quota]",
 )
-machine_options = together(
-    click.option("--backend", type=click.Choice(BACKENDS), help="The kernels to run.  [default: auto]"),
-    click.option("--device", metavar="NAME", help="cpu, cuda or cuda:N.  [default: cpu]"),
-    threads_option,
+backend_option = click.option(
+    "--backend", type=click.Choice(BACKENDS), help="The kernels to run.  [default: auto]"
 )
+device_option = click.option("--device", metavar="NAME", help="cpu, cuda or cuda:N.  [default: cpu]")
+machine_options = together(backend_option, device_option, threads_option)
 seen_option = click.option(
     "--exclude-seen/--keep-seen",
     "exclude_seen",
@@ -125,3 +129,12 @@ def listed(items: tuple[str, ...], file: str | None, encoding: str | None) -> li
         return list(items) or None
     with open(file, "rb") as stream, decoded(stream, file, encoding) as text:
         return [*items, *filter(None, map(str.strip, text))]
+
+
+def spare_inputs(out: str, inputs: dict[str, str | None], flag: str) -> None:
+    """Refuses to write over any of these files, or into any of these folders."""
+    target = Path(os.path.expanduser(out)).resolve()
+    for what, name in inputs.items():
+        if name and Path(os.path.expanduser(name)).resolve() == target and target.is_file():
+            raise InputError(f"{out} is {what}, which would be replaced. Choose another {flag}")
+        check_outside(name or None, out)

@@ -1,18 +1,23 @@
 """sasrec-fast recommend"""
 
-import os
 import sys
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..data.read import check_outside
-from ..errors import InputError
 from ..spec.settings import SASREC_MODELS
 from .data_options import DataFlags, data_options
-from .options import filter_options, filters, k_option, load_model, machine_options, seen_option, user_option
+from .options import (
+    filter_options,
+    filters,
+    k_option,
+    load_model,
+    machine_options,
+    seen_option,
+    spare_inputs,
+    user_option,
+)
 from .results import print_list
 from .terminal import json_option, note, print_json, print_table, printable
 
@@ -52,7 +57,8 @@ def command(
     if data is None and data_flags.given.keys() - {"encoding"}:
         raise click.UsageError("the flags for reading a log need --data")
     if out is not None:
-        _spare_inputs(out, data, flags)
+        lists = {"the allow list": flags["allow_file"], "the deny list": flags["deny_file"]}
+        spare_inputs(out, {"the log itself": data, "the items file": flags["titles"], **lists}, "--out")
     encoding = data_flags.given.get("encoding")
     recommender = load_model(model, flags["backend"], flags["device"], flags["titles"], encoding)
     choice = {"k": flags["k"], "exclude_seen": flags["exclude_seen"], **filters(flags, encoding)}
@@ -92,21 +98,6 @@ def command(
             for row in attended
         ]
         print_table(["steps back", "item", "weight", "title" * bool(recommender.titles)], rows, right=(0, 2))
-
-
-def _spare_inputs(out: str, data: str | None, flags: dict[str, Any]) -> None:
-    inputs = {
-        "the log itself": data,
-        "the file of titles": flags["titles"],
-        "the allow list": flags["allow_file"],
-        "the deny list": flags["deny_file"],
-    }
-    target = Path(os.path.expanduser(out)).resolve()
-    for what, name in inputs.items():
-        source = Path(os.path.expanduser(name)).resolve() if name else None
-        if source == target and target.is_file():
-            raise InputError(f"{out} is {what}, which the lists would replace. Choose another --out")
-        check_outside(name or None, out)
 
 
 def _attended(recommender: "Recommender", history: list[str]) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from .terminal import json_option, print_json
 @click.command()
 @click.argument("model")
 @click.argument("item")
+@click.option("--together", is_flag=True, help="List what was also bought with ITEM, from the counts.")
 @k_option
 @filter_options
 @encoding_option
@@ -20,8 +21,8 @@ from .terminal import json_option, print_json
 def command(model: str, item: str, k: int, encoding: str | None, as_json: bool, **flags: Any) -> None:
     """List the items whose vectors point most nearly the way that ITEM's does."""
     recommender = load_model(model, flags["backend"], flags["device"], flags["titles"], encoding)
-    found = recommender.similar(item, k, **filters(flags, encoding))
+    found = recommender.similar(item, k, together=flags["together"], **filters(flags, encoding))
     if as_json:
         print_json(found.to_dict())
     else:
-        print_list(found, score="cosine")
+        print_list(found, score="score" if flags["together"] else "cosine")

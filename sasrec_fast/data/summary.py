@@ -7,9 +7,10 @@ import numpy as np
 
 from .cuts import show_time
 from .log import Log
+from .stocktaking import fees, unsold
 
 
-def summarize(log: Log) -> dict[str, Any]:
+def summarize(log: Log, titles: dict[str, str] | None = None) -> dict[str, Any]:
     """What `inspect --json` prints."""
     report, lengths = log.report, log.histories.lengths
     ends = () if log.times is None else (log.times.min(), log.times.max())
@@ -24,6 +25,8 @@ def summarize(log: Log) -> dict[str, Any]:
         "repeat_share": log.histories.repeat_share(),
         "tied_share": report.tied_share,
         "time_span": [show_time(log, int(end)) for end in ends] or None,
+        "fees": fees(log, titles or {}),
+        "unsold_items": len(unsold(log)),
         "source": report.source,
         "format": report.format,
         "columns": report.columns,

@@ -1,6 +1,7 @@
 """A model in the user's own ids: fitting it, storing it and recommending with it."""
 
 from .interface import Recommender
+from .live import LiveModel
 from .reasons import Explanation
 from .recommendations import Attention, Recommendation, Recommendations, UserLists
 from .replacing import WorseModelError, roll_back
@@ -9,6 +10,7 @@ from .source import UnknownItemsWarning
 __all__ = [
     "Attention",
     "Explanation",
+    "LiveModel",
     "Recommendation",
     "Recommendations",
     "Recommender",

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,8 @@ from .rules import Rules
 from .search import Found, Search
 from .source import Source
 from .storage import check_destination, load_model, save_model
-from .titles import check_item_info, read_item_info
+from .titles import check_item_info, matching, read_item_info
+from .together import bought_together
 from .unlearnt import unlearnt_cases
 from .vectors import export_vectors
 
@@ -275,19 +277,26 @@ class Recommender:
         item: object,
         k: int = 10,
         *,
+        together: bool = False,
         allow: Items | None = None,
         deny: Items | None = None,
         categories: Items | None = None,
         warn: bool = True,
     ) -> Recommendations:
-        """The items whose vectors have the highest cosine with this one's."""
+        """The items whose vectors have the highest cosine with this one's, or those bought `together` with it."""
         if self.settings.model in COUNTING_MODELS:
             raise InputError(f"a {self.settings.model} model has no notion of similar items")
         query = self._query([item], k, None, True, allow, deny, categories, warn and item in self.items)
         if not len(query.history):
             raise InputError(f"the model does not know the item {id_text(item)!r}")
-        allowed, denied, _ = query.choice
-        return self._answered(query, self._search.similar(int(query.history[0]), query.k, denied, allowed))
+        row, choice = int(query.history[0]), query.choice
+        if together:
+            return self._answered(query, bought_together(self._search, row, query.k, choice))
+        return self._answered(query, self._search.similar(row, query.k, choice.denied, choice.allowed))
+
+    def find_items(self, text: str, k: int = 10) -> list[str]:
+        """The most popular items that have each of these words in their title or id."""
+        return list(islice(matching(self._model, text), self._k(k)))
 
     def use_log(self, data: Any, **options: Any) -> None:
         """Keeps each user's history in memory, for calls that name a `user`. It is never saved."""

@@ -1,11 +1,14 @@
 """An items file, for a model's ids."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from ..data import Ids, ItemInfo, read_items
 from ..data.ids import id_text
+from .model import Model
 
 
 def read_item_info(items: Any, encoding: str | None) -> ItemInfo:
@@ -30,3 +33,16 @@ def mismatch(info: ItemInfo, catalogue: Ids) -> str | None:
 def check_item_info(info: ItemInfo, catalogue: Ids) -> None:
     if message := mismatch(info, catalogue):
         warnings.warn(message, stacklevel=3)
+
+
+def matching(model: Model, text: str) -> Iterator[str]:
+    """The item with this id, then those that have each of the words in their title or id, by popularity."""
+    words, own = text.casefold().split(), model.items.rows([text])
+    yield from model.items.texts(own[own > 0])
+    order = np.argsort(-model.counts[1:], kind="stable") + 1
+    order = order[order != own[0]]
+    for start in range(0, len(order), 4096):
+        for item in model.items.texts(order[start : start + 4096]):
+            searched = f"{item} {model.titles.get(item, '')}".casefold()
+            if all(word in searched for word in words):
+                yield item

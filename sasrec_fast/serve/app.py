@@ -1,155 +1,237 @@
-"""Recommendations over HTTP: POST /recommend and GET /health."""
+"""The routes. Each parses a request, calls one model, and prints."""
 
 import asyncio
-import json
-import signal
-import socket
-import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import base64
+import hashlib
+import hmac
+import math
+import re
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..errors import InputError, check_choice, require
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
+
+from ..errors import InputError
+from . import messages, openapi
+from .messages import MAX_BATCH, MAX_BATCH_BYTES, MAX_BODY_BYTES, MAX_HISTORY, MAX_K, decode, encode
+from .records import Metrics, RequestLog, Tally
+from .workers import OverloadedError, Workers
 
 if TYPE_CHECKING:
-    from starlette.applications import Starlette
-    from starlette.requests import Request
-    from starlette.responses import Response
+    from ..recommender import LiveModel, Recommendations, Recommender
 
-    from ..recommender import Recommender
-
-MAX_BODY_BYTES = 1 << 20
-MAX_HISTORY = 10_000
-MAX_K = 1_000
 BODY_SECONDS = 10
-SHUTDOWN_SECONDS = 5
-
-_FIELDS = ("history", "k", "exclude_seen", "allow", "deny")
-_EXAMPLE = '{"history": ["item", "item"], "k": 10}'
+_MATCHES = 20
+_RETRY = {"retry-after": "1"}
 
 
-def create_app(model: "Recommender") -> "Starlette":
-    """An ASGI application, for any server. Every answer is JSON; a refusal is {"error": "why"}."""
-    require("starlette", "serve")
-    from starlette.applications import Starlette
-    from starlette.exceptions import HTTPException
-    from starlette.requests import ClientDisconnect
-    from starlette.responses import Response
-    from starlette.routing import Route
+class _Call(NamedTuple):
+    request: Request
+    body: bytearray
+    model: "Recommender"  # taken once, so that no answer mixes two
+    tally: Tally
 
-    def answer(content: Any, status: int = 200, headers: Any = None) -> "Response":
-        return Response(json.dumps(content, allow_nan=False), status, headers, "application/json")
+    def shown(self, arguments: dict[str, Any], found: "Recommendations") -> dict[str, Any]:
+        self.tally.count(arguments, found)
+        return found.to_dict() | {"model": self.tally.model}
 
-    async def read_body(request: "Request") -> bytearray:
-        too_large = HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES:,} bytes")
-        declared, body = request.headers.get("content-length", ""), bytearray()
-        if declared.isdecimal() and float(declared) > MAX_BODY_BYTES:
-            raise too_large
-        try:
-            async with asyncio.timeout(BODY_SECONDS):
-                async for chunk in request.stream():
-                    body += chunk
-                    if len(body) > MAX_BODY_BYTES:
-                        raise too_large
-        except (TimeoutError, ClientDisconnect):
-            raise HTTPException(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
-        return body
 
-    async def recommend(request: "Request") -> "Response":
-        arguments = _arguments(await read_body(request))
-        # On the event loop: handing a call to a thread would take longer than the call.
-        return answer(model.recommend(**arguments, warn=False).to_dict())
+Handler = Callable[[_Call], Awaitable[Any]]
 
-    async def health(_: "Request") -> "Response":
-        limits = {"body_bytes": MAX_BODY_BYTES, "history": MAX_HISTORY, "k": MAX_K}
-        return answer({"status": "ok", "items": len(model.items), "limits": limits})
 
-    async def refuse(_: "Request", error: Exception) -> "Response":
-        if isinstance(error, HTTPException):
-            hint = ": use POST /recommend or GET /health" * (error.status_code in (404, 405))
-            return answer({"error": error.detail + hint}, error.status_code, error.headers)
-        if isinstance(error, InputError):
-            return answer({"error": str(error)}, 400)
-        return answer({"error": "internal error: see the server's log"}, 500)
-
+def create_app(
+    model: "Recommender | LiveModel",
+    *,
+    key: str | None = None,
+    workers: int = 1,
+    log: RequestLog | None = None,
+) -> Starlette:
+    """An ASGI application, for any server. With `key`, the routes that tell of the catalogue need it."""
+    service = _Service(model, key, Workers(workers), log)
+    endpoint, post = service.endpoint, ["POST"]
+    routes: list[tuple[str, Handler, dict[str, Any], list[str] | None]] = [
+        ("/recommend", service.recommend, {}, post),
+        ("/recommend/batch", service.batch, {"limit": MAX_BATCH_BYTES}, post),
+        ("/similar", service.similar, {}, post),
+        ("/rank", service.rank, {}, post),
+        ("/items", service.items, {}, None),
+        ("/metrics", service.metrics, {}, None),
+        ("/health", service.health, {"public": True}, None),
+        ("/openapi.json", service.document, {"public": True}, None),
+        ("/", service.page, {"public": True}, None),
+    ]
     return Starlette(
-        routes=[Route("/recommend", recommend, methods=["POST"]), Route("/health", health)],
-        exception_handlers=dict.fromkeys((HTTPException, InputError, Exception), refuse),
+        routes=[
+            Route(path, endpoint(path, call, **more), methods=methods) for path, call, more, methods in routes
+        ],
+        exception_handlers={HTTPException: service.no_such_route, Exception: _internal_error},
     )
 
 
-def serve(model: "Recommender", host: str, port: int, on_ready: Callable[[str], None]) -> None:
-    """Serves until SIGINT or SIGTERM, then finishes the requests under way. `on_ready` is given the URL."""
-    from ..ops.cpu.search import SKETCH_FROM_CALL
+class _Service:
+    def __init__(
+        self, source: "Recommender | LiveModel", key: str | None, workers: Workers, log: RequestLog | None
+    ) -> None:
+        self._source, self._key, self._workers, self._log = source, key, workers, log
+        self._metrics = Metrics()
 
-    uvicorn = require("uvicorn", "serve")
-    config = uvicorn.Config(
-        create_app(model),
-        log_level="warning",
-        access_log=False,
-        lifespan="off",
-        ws="none",
-        server_header=False,
-        proxy_headers=False,
-        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
-    )
-    server = uvicorn.Server(config)
-    for _ in range(SKETCH_FROM_CALL):  # builds the look-up tables and the sketch before anyone waits
-        model.recommend(model.items.texts([1]), 1, warn=False)
+    def endpoint(
+        self, route: str, handler: Handler, limit: int = MAX_BODY_BYTES, public: bool = False
+    ) -> Callable[[Request], Awaitable[Response]]:
+        async def respond(request: Request) -> Response:
+            start, tally = time.perf_counter(), Tally(route, self._model.version)
+            try:
+                body = await _read_body(request, limit)
+                if not (public or self._has_key(request)):
+                    remedy = "send the server's key in the header Authorization: Bearer KEY"
+                    raise HTTPException(401, remedy, {"www-authenticate": "Bearer"})
+                model = self._model
+                tally.model = model.version
+                result = await handler(_Call(request, body, model, tally))
+                response = result if isinstance(result, Response) else _json(result)
+            except HTTPException as error:
+                response = _json({"error": error.detail}, error.status_code, error.headers)
+            except InputError as error:
+                response = _json({"error": str(error)}, 400)
+            except OverloadedError:
+                response = _json({"error": "the server is overloaded: try again shortly"}, 503, _RETRY)
+            except asyncio.CancelledError:  # uvicorn would answer with a bare 500, and print a traceback
+                response = _json({"error": "the server is stopping: try again"}, 503, _RETRY)
+            except Exception:
+                self._record(tally, start)
+                raise
+            tally.status = response.status_code
+            self._record(tally, start)
+            return response
 
-    def stop(*_: Any) -> None:
-        server.should_exit = True
+        return respond
 
-    # uvicorn raises the signal again after it has shut down, which would otherwise kill the process.
-    stoppers = (
-        (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    )
-    previous = {number: signal.signal(number, stop) for number in stoppers}
-    try:
-        with _listen(host, port) as listener:
-            address, port = listener.getsockname()[:2]
-            on_ready(f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}")
-            server.run([listener])
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    async def recommend(self, call: _Call) -> Any:
+        arguments = decode(call.body, messages.Explained).arguments()
+        explain = arguments.pop("explain", False)
+        (found,) = await self._workers.recommend(call.model, [arguments])
+        if isinstance(found, InputError):
+            raise found
+        answer = call.shown(arguments, found)
+        if explain:
+            history, user = arguments.get("history", ()), arguments.get("user")
+            why = await self._workers.call(partial(call.model.explain, history, found.items, user=user))
+            for entry, explanation in zip(answer["items"], why, strict=True):
+                entry["reasons"] = explanation.reasons
+        return answer
 
+    async def batch(self, call: _Call) -> Any:
+        requests = [request.arguments() for request in decode(call.body, messages.Batch).requests]
+        lists = await self._workers.recommend(call.model, requests)
+        answers = [
+            {"error": str(found)} if isinstance(found, InputError) else call.shown(arguments, found)
+            for arguments, found in zip(requests, lists, strict=True)
+        ]
+        return {"answers": answers, "model": call.tally.model}
 
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 first
-        listener = socket.create_server(address, family=family)  # type: ignore[arg-type]
-    except (OSError, UnicodeError) as error:
-        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise InputError(
-            f"cannot listen on {host}:{port} ({cause}): pick another --port or --host"
-        ) from error
-    # Connections inherit this. Without it, an answer's body waits 40 ms for its headers to be acknowledged.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-def _arguments(body: bytearray) -> dict[str, Any]:
-    try:
-        fields = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"the body is not JSON ({error}); send {_EXAMPLE}") from None
-    if not isinstance(fields, dict):
-        raise InputError(f"the body must be a JSON object, such as {_EXAMPLE}")
-    for name in fields:
-        check_choice("field", name[:40], _FIELDS)
-    fields = {name: value for name, value in fields.items() if value is not None}
-    if "history" not in fields:
-        raise InputError(f"the body has no history; send {_EXAMPLE}")
-    for name in ("history", "allow", "deny"):
-        ids = fields.get(name, [])
-        if type(ids) is not list or not set(map(type, ids)) <= {str, int}:
-            raise InputError(f"{name} must be a list of item ids, each a string or a whole number")
-    if len(fields["history"]) > MAX_HISTORY:
-        raise InputError(
-            f"history has {len(fields['history']):,} items: send the last {MAX_HISTORY:,} at most"
+    async def similar(self, call: _Call) -> Any:
+        arguments = decode(call.body, messages.Similar).arguments()
+        return call.shown(
+            arguments, await self._workers.call(partial(call.model.similar, **arguments, warn=False))
         )
-    if type(fields.setdefault("k", 10)) is not int or not 1 <= fields["k"] <= MAX_K:
-        raise InputError(f"k must be a whole number from 1 to {MAX_K:,}")
-    if type(fields.get("exclude_seen", True)) is not bool:
-        raise InputError("exclude_seen must be true or false")
-    return fields
+
+    async def rank(self, call: _Call) -> Any:
+        arguments = {"history": ()} | decode(call.body, messages.Rank).arguments()
+        return call.shown(
+            arguments, await self._workers.call(partial(call.model.rank, **arguments, warn=False))
+        )
+
+    async def items(self, call: _Call) -> Any:
+        text, titles = call.request.query_params.get("q", ""), call.model.titles
+        found = await self._workers.call(partial(call.model.find_items, text, _MATCHES))
+        entries = [{"item": item} | ({"title": titles[item]} if item in titles else {}) for item in found]
+        return {"items": entries, "model": call.tally.model}
+
+    async def health(self, call: _Call) -> Any:
+        limits = {"body_bytes": MAX_BODY_BYTES, "history": MAX_HISTORY, "k": MAX_K}
+        limits |= {"batch": MAX_BATCH, "batch_bytes": MAX_BATCH_BYTES}
+        answer = {"status": "ok", "model": call.tally.model, "items": len(call.model.items), "limits": limits}
+        if not (problems := self._problems):
+            return answer
+        if not self._has_key(call.request):  # a message may quote a line of the log
+            problems = dict.fromkeys(problems, "send the key to see why")
+        return answer | {"status": "stale", "problems": problems}
+
+    async def metrics(self, call: _Call) -> Response:
+        age = getattr(self._source, "age", math.nan)
+        text = self._metrics.text(call.tally.model, age, len(self._problems), self._workers.waiting)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    async def document(self, _: _Call) -> Any:
+        return openapi.document(needs_key=bool(self._key))
+
+    async def page(self, _: _Call) -> Response:
+        """The browser is told to run the page's own script and style, and to load nothing else."""
+        html = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+        policy = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
+        for tag, code in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL):
+            policy.append(
+                f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()}'"
+            )
+        return HTMLResponse(html, headers={"content-security-policy": "; ".join(policy)})
+
+    async def no_such_route(self, _: Request, error: Any) -> Response:
+        self._record(Tally("other", self._model.version, error.status_code), time.perf_counter())
+        hint = "use POST /recommend, or see GET /openapi.json for the other routes"
+        return _json({"error": f"{error.detail}: {hint}"}, error.status_code, error.headers)
+
+    @property
+    def _model(self) -> Any:
+        return getattr(self._source, "current", self._source)
+
+    @property
+    def _problems(self) -> dict[str, str]:
+        return getattr(self._source, "problems", {})
+
+    def _has_key(self, request: Request) -> bool:
+        if not self._key:
+            return True
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        given = given.strip() if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")
+        return hmac.compare_digest(given.encode("latin-1"), self._key.encode(errors="surrogateescape"))
+
+    def _record(self, tally: Tally, start: float) -> None:
+        seconds = time.perf_counter() - start
+        self._metrics.add(tally, seconds)
+        if self._log:
+            self._log.add(tally, seconds)
+
+
+def _json(content: Any, status: int = 200, headers: Any = None) -> Response:
+    return Response(encode(content), status, headers, "application/json")
+
+
+async def _internal_error(request: Request, error: Exception) -> Response:
+    return _json({"error": "internal error: see the server's log"}, 500)
+
+
+async def _read_body(request: Request, limit: int) -> bytearray:
+    declared, body = request.headers.get("content-length", ""), bytearray()
+    too_large = declared.isdecimal() and float(declared) > limit
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            while not too_large:
+                message = await request.receive()
+                if message["type"] == "http.disconnect":
+                    raise ClientDisconnect
+                body += message.get("body", b"")
+                too_large = len(body) > limit
+                if not (too_large or message.get("more_body")):
+                    return body
+    except (TimeoutError, ClientDisconnect):
+        late = f"the body did not arrive within {BODY_SECONDS} seconds"
+        raise HTTPException(408, late, {"connection": "close"}) from None
+    raise HTTPException(413, f"the body is over the limit of {limit:,} bytes")

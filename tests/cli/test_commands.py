@@ -164,7 +164,7 @@ def test_titles_stay_text(model, tmp_path):
         ("recommend MODEL tent -k 0", 2, "-k"),
         ("recommend MODEL tent --data LOG", 2, "takes no ITEMs"),
         ("recommend MODEL --data LOG --out LOG", 1, "the log itself"),
-        ("recommend MODEL tent --items LOG --out LOG", 1, "the file of titles"),
+        ("recommend MODEL tent --items LOG --out LOG", 1, "the items file"),
         ("recommend MODEL --data NEW --out INSIDE", 1, "would be read as part of it"),
         ("prepare NEW --out INSIDE", 1, "would be read as part of it"),
         ("train NEW --out INSIDE", 1, "would be read as part of it"),

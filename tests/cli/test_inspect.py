@@ -6,6 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from sasrec_fast.cli import main
+from sasrec_fast.data import read_items
 
 LOG = "who,item,time\nu,a,1700000000\nu,b,1700000000\nu,a,1700000060\nv,a,1700000030\n,b,1700000000\n"
 
@@ -55,3 +56,18 @@ def test_prepare(run):
     found = json.loads(run("inspect ready --json").stdout)
     assert found["events"] == 3 and found.items() <= made.items()
     assert "left alone" in run("prepare ready --out log.csv").stderr
+
+
+def test_fees_and_unsold_items_are_found_and_written_as_not_available(run, tmp_path):
+    titles = {"P": "POSTAGE", "9": "Next Day Carriage", "7": "Carriage Clock", "-a": "=Mug", "old": "Jam"}
+    rows = [
+        f"u,{item},{title},2024-0{1 if item in ('old', '-a') else 3}-01" for item, title in titles.items()
+    ]
+    (tmp_path / "shop.csv").write_text("\n".join(["user,sku,description,date", *rows]))
+    summary = json.loads(run("inspect shop.csv --json").stdout)
+    assert ({fee["item"] for fee in summary["fees"]}, summary["unsold_items"]) == ({"P", "9"}, 2)
+    assert "Next Day Carriage" in run("inspect shop.csv --write-items items.csv").stdout
+    written = read_items(tmp_path / "items.csv")
+    assert written.titles == titles and written.available == {item: item == "7" for item in titles}
+    assert "'-a,'=Mug" in (tmp_path / "items.csv").read_text()
+    assert "the log itself" in run("inspect shop.csv --write-items shop.csv").stderr

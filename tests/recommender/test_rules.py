@@ -36,7 +36,9 @@ def stocked(model, items, shop):
     return stocked
 
 
-@pytest.fixture(params=["recommend", "popular", "customer", "batch", "everyone", "rank", "similar"])
+@pytest.fixture(
+    params=["recommend", "popular", "customer", "batch", "everyone", "rank", "similar", "together"]
+)
 def listing(request, stocked, table):
     """Each call that gives a list, asked for all that it has."""
     log = table({"u": HISTORY})
@@ -50,6 +52,7 @@ def listing(request, stocked, table):
         "everyone": lambda **filters: dict(stocked.recommend_all(log, 999, **filters))["u"],
         "rank": lambda **filters: stocked.rank(HISTORY, stocked.items, **filters),
         "similar": lambda **filters: stocked.similar("laptop", 999, **filters),
+        "together": lambda **filters: stocked.similar("laptop", 999, together=True, **filters),
     }[request.param]
 
 
@@ -152,3 +155,14 @@ def test_an_item_that_is_also_a_users_id_is_pointed_out(tmp_path):
         for item in ("15036", "7")
     ]
     assert "--user ID --data LOG" in notes[0] and not notes[1]
+
+
+def test_also_bought_is_counted_and_never_the_item_itself(table):
+    baskets = {f"t{n}": ["pot", "cup", "pot", "cup", "tea"] for n in range(30)}
+    baskets |= {f"g{n}": ["hoe", "rake", "seed", "hose"] for n in range(30)}
+    model = Recommender(epochs=1, dim=8).fit(table(baskets))
+    found = model.similar("pot", 4, together=True)
+    assert found.items[:2] == ["cup", "tea"] and len(set(found.items) - {"pot"}) == 4
+    assert [score > 0 for _, score in found] == [True, True, False, False]
+    assert model.similar("pot", 1, together=True, deny=["cup"]).items == ["tea"]
+    assert "cup" not in model.similar("pot", together=True, deny=["cup"]).items

@@ -1,0 +1,121 @@
+"""The threads that do the arithmetic, and the bounded queue before them.
+
+The kernels release the interpreter's lock, so threads use several cores with one copy of the weights.
+"""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+if TYPE_CHECKING:
+    from ..recommender import Recommender
+
+MAX_WAIT_SECONDS = 1.0
+# The queue has room for 8 full batches, or for 512 requests for one list.
+MAX_WAITING, _LEAST_WEIGHT = 8_192, 16
+_LISTS_IN_CALL = 128  # a larger kernel call is no quicker for each, and holds up those who wait
+
+Result = TypeVar("Result")
+
+
+class OverloadedError(Exception):
+    pass
+
+
+class _Job(NamedTuple):
+    model: "Recommender | None"  # None if the work is a function
+    work: Any
+    weight: int
+    since: float
+    future: asyncio.Future[Any]
+
+
+class Workers:
+    """Nothing waits for a batch to fill: a thread that comes free takes the requests that have gathered."""
+
+    def __init__(self, count: int) -> None:
+        self._pool, self._idle = ThreadPoolExecutor(count, "worker"), count
+        self._queue: deque[_Job] = deque()
+        self._lock, self._weight = threading.Lock(), 0
+
+    @property
+    def waiting(self) -> int:
+        return len(self._queue)
+
+    async def call(self, function: Callable[[], Result]) -> Result:
+        return await self._submit(None, [function])[0]
+
+    async def recommend(self, model: "Recommender", requests: list[dict[str, Any]]) -> list[Any]:
+        """What `recommend_batch` gives. A long list is shared among the threads, in equal parts."""
+        parts = max(1, -(-len(requests) // _LISTS_IN_CALL))
+        pieces = [
+            requests[len(requests) * n // parts : len(requests) * (n + 1) // parts] for n in range(parts)
+        ]
+        futures = self._submit(model, pieces)
+        if parts == 1:
+            return await futures[0]
+        return [found for piece in await asyncio.gather(*futures) for found in piece]
+
+    def _submit(self, model: "Recommender | None", works: list[Any]) -> list[asyncio.Future[Any]]:
+        loop, now = asyncio.get_running_loop(), time.monotonic()
+        weights = [max(len(work) if model else 0, _LEAST_WEIGHT) for work in works]
+        jobs = [_Job(model, *pair, now, loop.create_future()) for pair in zip(works, weights, strict=True)]
+        with self._lock:
+            late = self._queue and now - self._queue[0].since > MAX_WAIT_SECONDS
+            if late or self._weight + sum(weights) > MAX_WAITING:
+                raise OverloadedError
+            self._queue += jobs
+            self._weight += sum(weights)
+            started = min(self._idle, len(jobs))
+            self._idle -= started
+        for _ in range(started):
+            self._pool.submit(self._drain)
+        return [job.future for job in jobs]
+
+    def _drain(self) -> None:
+        while jobs := self._take():
+            try:
+                results, error = _run(jobs), None
+            except Exception as raised:
+                results, error = [None] * len(jobs), raised
+            with suppress(RuntimeError):  # the loop has ended, so nobody waits
+                jobs[0].future.get_loop().call_soon_threadsafe(_settle, jobs, results, error)
+
+    def _take(self) -> list[_Job]:
+        with self._lock:
+            queue = self._queue
+            if not queue:
+                self._idle += 1
+                return []
+            jobs = [first := queue.popleft()]
+            size, loop = len(first.work) if first.model else 0, first.future.get_loop()
+            while (
+                first.model and queue and queue[0].model is first.model and queue[0].future.get_loop() is loop
+            ):
+                if (size := size + len(queue[0].work)) > _LISTS_IN_CALL:
+                    break
+                jobs.append(queue.popleft())
+            self._weight -= sum(job.weight for job in jobs)
+            return jobs
+
+
+def _run(jobs: list[_Job]) -> list[Any]:
+    if (model := jobs[0].model) is None:
+        return [jobs[0].work()]
+    found = iter(model.recommend_batch([request for job in jobs for request in job.work], warn=False))
+    return [[next(found) for _ in job.work] for job in jobs]
+
+
+def _settle(jobs: list[_Job], results: list[Any], error: Exception | None) -> None:
+    for job, result in zip(jobs, results, strict=True):
+        if job.future.cancelled():
+            continue
+        if error is None:
+            job.future.set_result(result)
+        else:
+            job.future.set_exception(error)
