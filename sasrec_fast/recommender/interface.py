@@ -283,7 +283,7 @@ class Recommender:
         categories: Items | None = None,
         warn: bool = True,
     ) -> Recommendations:
-        """The items whose vectors have the highest cosine with this one's, or those bought `together` with it."""
+        """The items whose vectors are nearest to this one's by cosine, or those bought `together` with it."""
         if self.settings.model in COUNTING_MODELS:
             raise InputError(f"a {self.settings.model} model has no notion of similar items")
         query = self._query([item], k, None, True, allow, deny, categories, warn and item in self.items)
