@@ -80,10 +80,11 @@ def command(
         with _uncollected():
             import torch
 
+            from ..ops.threads import set_threads
             from ..recommender import LiveModel
 
         workers = workers or max(1, min(_MOST_WORKERS, torch.get_num_threads() // threads))
-        torch.set_num_threads(threads)
+        set_threads(threads)
         machine = {"backend": backend or "auto", "device": device or "cpu"}
         live = LiveModel(model, data=data, items=titles, **machine, **data_flags.given)
         ready = f"serving {model} on {url_of(listener)}"

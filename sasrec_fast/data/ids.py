@@ -2,12 +2,14 @@
 
 import re
 import unicodedata
+from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from functools import cached_property
 from itertools import pairwise, repeat
 from numbers import Integral, Real
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -113,6 +115,9 @@ class Ids:
 
     def texts(self, rows: Any) -> list[str]:
         """The ids in these rows."""
+        if type(rows) is list and "_dict" in vars(self):  # spares a short list the arrays
+            with suppress(KeyError, TypeError):
+                return [*map(self._texts.__getitem__, rows)]
         index = np.asarray(rows, np.int64).ravel() - self.first
         if len(index) and (index.min() < 0 or index.max() >= len(self)):
             raise InputError(f"a row is outside {self.first} to {self.first + len(self) - 1}")
@@ -120,6 +125,11 @@ class Ids:
 
     def rows(self, texts: Iterable[object]) -> np.ndarray:
         """The row of each id, or `first - 1` where it is unknown. 17850 and 17850.0 find each other. int32"""
+        if type(texts) is list and len(texts) > 1 and len(self) <= _DICT_LIMIT:
+            try:  # a request's ids are usually all known, and then this is three times as quick
+                return np.frombuffer(array("i", itemgetter(*texts)(self._dict)), np.int32)
+            except (KeyError, TypeError):
+                pass
         names = [text if type(text) is str else id_text(text) for text in texts]
         rows = self._search(names)
         unknown = (rows < self.first).nonzero()[0].tolist()
@@ -180,6 +190,10 @@ class Ids:
     @cached_property
     def _dict(self) -> dict[str, int]:
         return {text: row for row, text in enumerate(self, self.first)}
+
+    @cached_property
+    def _texts(self) -> dict[int, str]:
+        return {row: text for text, row in self._dict.items()}
 
     @cached_property
     def _floats(self) -> dict[str, int]:

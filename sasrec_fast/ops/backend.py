@@ -1,7 +1,9 @@
 """The op contract. This class is the `torch` back end; the others override what they have kernels for."""
 
 import warnings
+from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,7 +53,7 @@ class Backend(Network):
     def searcher(
         self, weights: Weights, config: SASRecConfig, table: Tensor, mix: Mix | None = None
     ) -> "Searcher":
-        """For a model that no longer changes: top-k for one history, with the least overhead there is."""
+        """For a model that no longer changes: top-k for a few histories, with the least overhead there is."""
         return Searcher(self, weights, config, table, mix)
 
 
@@ -71,17 +73,32 @@ class Searcher:
         self.backend, self.weights, self.config, self.table = backend, weights, config, table.detach()
         self.mix = mix
 
-    @torch.no_grad()
     def __call__(
         self, history: list[int], k: int, exclude: list[int], allowed: Tensor | None = None
     ) -> tuple[list[float], list[int]]:
         """Scores and items as `top_k` gives them, less the filler."""
-        device, mix = self.table.device, self.mix
-        events, excluded = (Ragged.from_lists([rows]).to(device) for rows in (history, exclude))
-        user = self.backend.last_hidden(self.weights, self.config, self.backend.pack(events, self.config))
-        if self.config.scores == "cosine":
-            user = torch.nn.functional.normalize(user)
-        extras = mix and Extras(mix.bias, *self.backend.bonuses(events, mix.tables, mix.mixer))
-        scores, items = self.backend.top_k(user, self.table, k, excluded, allowed, extras)
-        found = int(items.count_nonzero())
+        scores, items = self.many([np.array(history, np.int32)], k, [np.array(exclude, np.int32)], allowed)
+        found = np.count_nonzero(items)
         return scores[0, :found].tolist(), items[0, :found].tolist()
+
+    @torch.no_grad()
+    def many(
+        self, histories: list[np.ndarray], k: int, exclude: list[np.ndarray], allowed: Tensor | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Scores and items [B, at most k] for a few histories of int32, with `top_k`'s filler."""
+        device, mix = self.table.device, self.mix
+        events, excluded = (
+            Ragged(*map(torch.from_numpy, end_to_end(rows))).to(device) for rows in (histories, exclude)
+        )
+        users = self.backend.last_hidden(self.weights, self.config, self.backend.pack(events, self.config))
+        if self.config.scores == "cosine":
+            users = torch.nn.functional.normalize(users)
+        extras = mix and Extras(mix.bias, *self.backend.bonuses(events, mix.tables, mix.mixer))
+        scores, items = self.backend.top_k(users, self.table, k, excluded, allowed, extras)
+        return scores.cpu().double().numpy(), items.cpu().numpy()
+
+
+def end_to_end(rows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Values, starts and ends."""
+    bounds = np.array([0, *accumulate(map(len, rows))], np.int64)
+    return np.concatenate(rows), bounds[:-1], bounds[1:]

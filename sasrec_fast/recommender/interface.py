@@ -32,7 +32,7 @@ from .describing import Described
 from .fitting import Fitting
 from .lookups import Items, known_rows
 from .model import Model
-from .queries import Query, answer, answer_all, for_customer
+from .queries import Query, answer, for_customer
 from .reasons import Explanation, explain
 from .recommendations import Attention, Recommendation, Recommendations, UserLists
 from .rules import Rules
@@ -212,7 +212,7 @@ class Recommender:
         query = self._query(history, k, user, exclude_seen, allow, deny, categories, warn)
         if warn and not len(query.history) and not self._model.counts.any():
             warnings.warn("an imported model does not know which items are popular", stacklevel=2)
-        return self._answered(query, answer(self._search, query))
+        return self._answered(query, answer(self._search, [query])[0])
 
     def recommend_batch(
         self, requests: Iterable[Mapping[str, Any]], *, warn: bool = True
@@ -224,7 +224,7 @@ class Recommender:
                 asked.append(self._query(**request, warn=warn))
             except InputError as error:
                 asked.append(error)
-        found = iter(answer_all(self._search, [each for each in asked if isinstance(each, Query)]))
+        found = iter(answer(self._search, [each for each in asked if isinstance(each, Query)]))
         return [self._answered(each, next(found)) if isinstance(each, Query) else each for each in asked]
 
     def rank(
@@ -461,7 +461,7 @@ class Recommender:
 
     def _answered(self, query: Query, found: Found) -> Recommendations:
         model, (scores, rows) = self._model, found
-        entries = map(Recommendation._make, zip(model.items.texts(rows), scores, strict=True))
+        entries = map(Recommendation, model.items.texts(rows), scores)
         unknown, popular = dict.fromkeys(query.unknown), not len(query.history)
         return Recommendations(entries, unknown, popular, model.titles, query.unknown_user)
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from stat import S_ISREG
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..data import ItemInfo, Log, SplitOptions
 from ..errors import InputError, SASRecError
 from ..ops.cpu.search import SKETCH_FROM_CALL
@@ -139,8 +141,8 @@ class LiveModel:
 def _try_out(model: Recommender) -> None:
     """Enough calls to build the look-up tables and the sketch, too."""
     for _ in range(SKETCH_FROM_CALL):
-        found = model._search.one([1], 1, [], None)
-    if not found[1]:
+        found = model._search.few([np.ones(1, np.int32)], [-1], 1, [np.zeros(0, np.int32)], None)
+    if not found[1].any():
         raise InputError("the model gives no item a score")
 
 

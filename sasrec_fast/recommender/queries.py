@@ -2,21 +2,19 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ..data import Histories, Log
-from ..data.histories import offsets_of
+from ..data import Log
 from ..data.ids import id_text
 from ..errors import InputError
 from .model import Model
 from .rules import Choice
 from .search import Found, Search
 
-# Fewer histories than this are quicker one by one, where no tensors are made.
-_FEWEST_IN_BATCH = 6
+_MOST_IN_CALL = 256  # which bounds the memory
 
 
 class Query(NamedTuple):
@@ -46,36 +44,25 @@ def for_customer(query: Query, user: object, log: Log | None, model: Model, warn
     return query._replace(history=np.concatenate([log.histories[row], query.history]), user=own_row)
 
 
-def answer(search: Search, query: Query) -> Found:
-    history, excluded = query.history.tolist(), query.excluded.tolist()
-    if not history:
-        return search.popular(query.k, excluded, query.choice.allowed)
-    return search.one(history, query.k, excluded, query.choice.allowed, query.user)
-
-
-def answer_all(search: Search, queries: Sequence[Query]) -> list[Found]:
+def answer(search: Search, queries: Sequence[Query]) -> list[Found]:
     groups = defaultdict(list)
     found: dict[int, Found] = {}
     for place, query in enumerate(queries):
         if len(query.history):  # a group works out its longest list for all, so k has to be alike
             groups[id(query.choice.allowed), query.k.bit_length() // 3].append(place)
-    for places in groups.values():
-        if len(places) >= _FEWEST_IN_BATCH:
+        else:
+            found[place] = search.popular(query.k, query.choice.denied, query.choice.allowed)
+    for group in groups.values():
+        for start in range(0, len(group), _MOST_IN_CALL):
+            places = group[start : start + _MOST_IN_CALL]
             found.update(zip(places, _together(search, [queries[place] for place in places]), strict=True))
-    return [found.get(place) or answer(search, query) for place, query in enumerate(queries)]
+    return [found[place] for place in range(len(queries))]
 
 
-def _together(search: Search, queries: list[Query]) -> list[Found]:
-    histories = _joined([query.history for query in queries])
-    excluded = _joined([query.excluded for query in queries])
-    users, k = np.array([query.user for query in queries]), max(query.k for query in queries)
-    found = []
-    for block, scores, rows in search.many(histories, users, k, excluded, queries[0].choice.allowed):
-        sizes = np.minimum(np.count_nonzero(rows, axis=1), [query.k for query in queries[block]]).tolist()
-        lists = zip(scores.tolist(), rows.tolist(), sizes, strict=True)
-        found += [(own_scores[:size], own_rows[:size]) for own_scores, own_rows, size in lists]
-    return found
-
-
-def _joined(parts: list[np.ndarray]) -> Histories:
-    return Histories(np.concatenate(parts), offsets_of(np.fromiter(map(len, parts), np.int64, len(parts))))
+def _together(search: Search, queries: list[Query]) -> Iterator[Found]:
+    histories, excluded = [query.history for query in queries], [query.excluded for query in queries]
+    users, k = [query.user for query in queries], max([query.k for query in queries])
+    scores, rows = search.few(histories, users, k, excluded, queries[0].choice.allowed)
+    for query, own_scores, own_rows in zip(queries, scores.tolist(), rows.tolist(), strict=True):
+        size = query.k if own_rows[-1] else min(query.k, own_rows.index(0))
+        yield own_scores[:size], own_rows[:size]

@@ -37,6 +37,8 @@ class Rules:
 
     def choice(self, allow: Items | None, deny: Items | None, categories: Items | None, warn: bool) -> Choice:
         """An item has to be in any one of the categories."""
+        if allow is None and deny is None and categories is None:
+            return Choice(self._available, [], [])
         names = () if categories is None else as_list(categories, "categories", "names")
         allowed, denied = self._mask(frozenset(map(str, names))), []
         unknown: list[str] = []

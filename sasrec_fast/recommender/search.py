@@ -49,14 +49,20 @@ class Search:
     def _read_stamp(self) -> list[tuple[int, int]]:
         return [(table.data_ptr(), 0 if table.is_inference() else table._version) for table in self._weights]
 
-    def one(
-        self, history: list[int], k: int, exclude: list[int], allowed: Tensor | None, user: int = -1
-    ) -> Found:
+    def few(
+        self,
+        histories: list[np.ndarray],
+        users: list[int],
+        k: int,
+        exclude: list[np.ndarray],
+        allowed: Tensor | None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Scores and rows [B, k] for histories that are not empty. Rows are 0 where a list is shorter."""
         if self.searcher is not None:
-            return self.searcher(history, k, exclude, allowed)
-        histories = Histories.from_lists([history])
-        vector, extras = self.learner.user_vectors(histories, np.array([user])), self._extras(histories)
-        return self._nearest(vector, self.table, k, exclude, allowed, extras)
+            return self.searcher.many(histories, k, exclude, allowed)
+        together, excluded = Histories.from_lists(histories), Histories.from_lists(exclude)
+        _, scores, rows = zip(*self.many(together, np.array(users), k, excluded, allowed), strict=True)
+        return np.concatenate(scores), np.concatenate(rows)
 
     def parts(self, history: list[int], rows: list[int], user: int = -1) -> dict[str, list[float]]:
         """What these items' scores are sums of. It takes no pass over the catalogue."""
@@ -122,16 +128,10 @@ class Search:
         return signals.extras(self.backend, as_ragged(histories).to(self.device)) if signals else None
 
     def _nearest(
-        self,
-        user: Tensor,
-        table: Tensor,
-        k: int,
-        exclude: list[int],
-        allowed: Tensor | None,
-        extras: Extras | None = None,
+        self, user: Tensor, table: Tensor, k: int, exclude: list[int], allowed: Tensor | None
     ) -> Found:
         excluded = Ragged.from_lists([exclude]).to(self.device)
-        scores, rows = self.backend.top_k(user, table, k, excluded, allowed, extras)
+        scores, rows = self.backend.top_k(user, table, k, excluded, allowed)
         found = int(rows.count_nonzero())
         return scores[0, :found].tolist(), rows[0, :found].tolist()
 

@@ -13,11 +13,12 @@ from importlib.resources import files
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from prometheus_client import CONTENT_TYPE_LATEST
-from starlette.applications import Starlette
+from starlette.datastructures import Headers, QueryParams
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.responses import HTMLResponse, Response
-from starlette.routing import Route
+from starlette.routing import Router
+from starlette.types import Receive, Scope, Send
 
 from ..errors import InputError
 from . import messages, openapi
@@ -31,10 +32,11 @@ if TYPE_CHECKING:
 BODY_SECONDS = 10
 _MATCHES = 20
 _RETRY = {"retry-after": "1"}
+_HINT = "use POST /recommend, or see GET /openapi.json for the other routes"
 
 
 class _Call(NamedTuple):
-    request: Request
+    scope: Scope
     body: bytearray
     model: "Recommender"  # taken once, so that no answer mixes two
     tally: Tally
@@ -44,7 +46,11 @@ class _Call(NamedTuple):
         return found.to_dict() | {"model": self.tally.model}
 
 
-Handler = Callable[[_Call], Awaitable[Any]]
+class _Route(NamedTuple):
+    handler: Callable[[_Call], Awaitable[Any]]
+    methods: tuple[str, ...] = ("POST",)
+    public: bool = False
+    body_bytes: int = MAX_BODY_BYTES
 
 
 def create_app(
@@ -53,66 +59,71 @@ def create_app(
     key: str | None = None,
     workers: int = 1,
     log: RequestLog | None = None,
-) -> Starlette:
+) -> "Application":
     """An ASGI application, for any server. With `key`, the routes that tell of the catalogue need it."""
-    service = _Service(model, key, Workers(workers), log)
-    endpoint, post = service.endpoint, ["POST"]
-    routes: list[tuple[str, Handler, dict[str, Any], list[str] | None]] = [
-        ("/recommend", service.recommend, {}, post),
-        ("/recommend/batch", service.batch, {"limit": MAX_BATCH_BYTES}, post),
-        ("/similar", service.similar, {}, post),
-        ("/rank", service.rank, {}, post),
-        ("/items", service.items, {}, None),
-        ("/metrics", service.metrics, {}, None),
-        ("/health", service.health, {"public": True}, None),
-        ("/openapi.json", service.document, {"public": True}, None),
-        ("/", service.page, {"public": True}, None),
-    ]
-    return Starlette(
-        routes=[
-            Route(path, endpoint(path, call, **more), methods=methods) for path, call, more, methods in routes
-        ],
-        exception_handlers={HTTPException: service.no_such_route, Exception: _internal_error},
-    )
+    return Application(model, key, Workers(workers), log)
 
 
-class _Service:
+class Application:
+    """It finds its routes itself, which spares each request Starlette's layers of middleware."""
+
     def __init__(
         self, source: "Recommender | LiveModel", key: str | None, workers: Workers, log: RequestLog | None
     ) -> None:
         self._source, self._key, self._workers, self._log = source, key, workers, log
-        self._metrics = Metrics()
+        self._metrics, get = Metrics(), ("GET", "HEAD")
+        self.paths = {
+            "/recommend": _Route(self.recommend),
+            "/recommend/batch": _Route(self.batch, body_bytes=MAX_BATCH_BYTES),
+            "/similar": _Route(self.similar),
+            "/rank": _Route(self.rank),
+            "/items": _Route(self.items, get),
+            "/metrics": _Route(self.metrics, get),
+            "/health": _Route(self.health, get, public=True),
+            "/openapi.json": _Route(self.document, get, public=True),
+            "/": _Route(self.page, get, public=True),
+        }
 
-    def endpoint(
-        self, route: str, handler: Handler, limit: int = MAX_BODY_BYTES, public: bool = False
-    ) -> Callable[[Request], Awaitable[Response]]:
-        async def respond(request: Request) -> Response:
-            start, tally = time.perf_counter(), Tally(route, self._model.version)
-            try:
-                body = await _read_body(request, limit)
-                if not (public or self._has_key(request)):
-                    remedy = "send the server's key in the header Authorization: Bearer KEY"
-                    raise HTTPException(401, remedy, {"www-authenticate": "Bearer"})
-                model = self._model
-                tally.model = model.version
-                result = await handler(_Call(request, body, model, tally))
-                response = result if isinstance(result, Response) else _json(result)
-            except HTTPException as error:
-                response = _json({"error": error.detail}, error.status_code, error.headers)
-            except InputError as error:
-                response = _json({"error": str(error)}, 400)
-            except OverloadedError:
-                response = _json({"error": "the server is overloaded: try again shortly"}, 503, _RETRY)
-            except asyncio.CancelledError:  # uvicorn would answer with a bare 500, and print a traceback
-                response = _json({"error": "the server is stopping: try again"}, 503, _RETRY)
-            except Exception:
-                self._record(tally, start)
-                raise
-            tally.status = response.status_code
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await Router()(scope, receive, send)  # which answers a lifespan, and closes a WebSocket
+        path = scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/") or "/"
+        start, tally = (
+            time.perf_counter(),
+            Tally(path if path in self.paths else "other", self._model.version),
+        )
+        try:
+            response = await self._respond(scope, receive, tally)
+        except HTTPException as error:
+            response = _json({"error": error.detail}, error.status_code, error.headers)
+        except InputError as error:
+            response = _json({"error": str(error)}, 400)
+        except OverloadedError:
+            response = _json({"error": "the server is overloaded: try again shortly"}, 503, _RETRY)
+        except asyncio.CancelledError:  # uvicorn would answer with a bare 500, and print a traceback
+            response = _json({"error": "the server is stopping: try again"}, 503, _RETRY)
+        except Exception:
             self._record(tally, start)
-            return response
+            await _json({"error": "internal error: see the server's log"}, 500)(scope, receive, send)
+            raise
+        tally.status = response.status_code
+        self._record(tally, start)
+        await response(scope, receive, send)
 
-        return respond
+    async def _respond(self, scope: Scope, receive: Receive, tally: Tally) -> Response:
+        if (route := self.paths.get(tally.route)) is None:
+            raise HTTPException(404, f"Not Found: {_HINT}")
+        if scope["method"] not in route.methods:
+            raise HTTPException(405, f"Method Not Allowed: {_HINT}", {"allow": ", ".join(route.methods)})
+        # Before the key, so that a refusal leaves the connection ready for another request.
+        body = await _read_body(scope, receive, route.body_bytes)
+        if not (route.public or self._has_key(scope)):
+            remedy = "send the server's key in the header Authorization: Bearer KEY"
+            raise HTTPException(401, remedy, {"www-authenticate": "Bearer"})
+        model = self._model
+        tally.model = model.version
+        result = await route.handler(_Call(scope, body, model, tally))
+        return result if isinstance(result, Response) else _json(result)
 
     async def recommend(self, call: _Call) -> Any:
         arguments = decode(call.body, messages.Explained).arguments()
@@ -150,7 +161,7 @@ class _Service:
         )
 
     async def items(self, call: _Call) -> Any:
-        text, titles = call.request.query_params.get("q", ""), call.model.titles
+        text, titles = QueryParams(call.scope["query_string"]).get("q", ""), call.model.titles
         found = await self._workers.call(partial(call.model.find_items, text, _MATCHES))
         entries = [{"item": item} | ({"title": titles[item]} if item in titles else {}) for item in found]
         return {"items": entries, "model": call.tally.model}
@@ -161,7 +172,7 @@ class _Service:
         answer = {"status": "ok", "model": call.tally.model, "items": len(call.model.items), "limits": limits}
         if not (problems := self._problems):
             return answer
-        if not self._has_key(call.request):  # a message may quote a line of the log
+        if not self._has_key(call.scope):  # a message may quote a line of the log
             problems = dict.fromkeys(problems, "send the key to see why")
         return answer | {"status": "stale", "problems": problems}
 
@@ -183,11 +194,6 @@ class _Service:
             )
         return HTMLResponse(html, headers={"content-security-policy": "; ".join(policy)})
 
-    async def no_such_route(self, _: Request, error: Any) -> Response:
-        self._record(Tally("other", self._model.version, error.status_code), time.perf_counter())
-        hint = "use POST /recommend, or see GET /openapi.json for the other routes"
-        return _json({"error": f"{error.detail}: {hint}"}, error.status_code, error.headers)
-
     @property
     def _model(self) -> Any:
         return getattr(self._source, "current", self._source)
@@ -196,11 +202,12 @@ class _Service:
     def _problems(self) -> dict[str, str]:
         return getattr(self._source, "problems", {})
 
-    def _has_key(self, request: Request) -> bool:
+    def _has_key(self, scope: Scope) -> bool:
         if not self._key:
             return True
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        given = given.strip() if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")
+        headers = Headers(scope=scope)
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        given = given.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
         return hmac.compare_digest(given.encode("latin-1"), self._key.encode(errors="surrogateescape"))
 
     def _record(self, tally: Tally, start: float) -> None:
@@ -214,17 +221,13 @@ def _json(content: Any, status: int = 200, headers: Any = None) -> Response:
     return Response(encode(content), status, headers, "application/json")
 
 
-async def _internal_error(request: Request, error: Exception) -> Response:
-    return _json({"error": "internal error: see the server's log"}, 500)
-
-
-async def _read_body(request: Request, limit: int) -> bytearray:
-    declared, body = request.headers.get("content-length", ""), bytearray()
-    too_large = declared.isdecimal() and float(declared) > limit
+async def _read_body(scope: Scope, receive: Receive, limit: int) -> bytearray:
+    declared, body = dict(scope["headers"]).get(b"content-length", b""), bytearray()
+    too_large = declared.isdigit() and float(declared) > limit
     try:
         async with asyncio.timeout(BODY_SECONDS):
             while not too_large:
-                message = await request.receive()
+                message = await receive()
                 if message["type"] == "http.disconnect":
                     raise ClientDisconnect
                 body += message.get("body", b"")

@@ -131,7 +131,10 @@ Message = TypeVar("Message", bound=Struct)
 
 def decode(body: bytes | bytearray, kind: type[Message]) -> Message:
     try:
-        # msgspec's own parser refuses the byte-order mark that PowerShell sends, and half a surrogate pair.
+        return msgspec.json.decode(body, type=kind)
+    except (msgspec.MsgspecError, ValueError, RecursionError):
+        pass  # its parser also refuses the byte-order mark that PowerShell sends, and half a surrogate pair
+    try:
         fields = json.loads(body)
     except (ValueError, RecursionError) as error:
         raise InputError(f"the body is not JSON ({error})") from None

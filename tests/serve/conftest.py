@@ -51,7 +51,9 @@ def asking(client_of):
         async with client_of(app) as client:
             return await client.request(method, path, **keywords)
 
-    return lambda app: lambda path="/recommend", method="POST", **more: asyncio.run(request(app, method, path, **more))
+    return lambda app: (
+        lambda path="/recommend", method="POST", **more: asyncio.run(request(app, method, path, **more))
+    )
 
 
 @pytest.fixture(scope="session")
@@ -74,7 +76,9 @@ def listening(until):
 
     @contextmanager
     def listen(app):
-        server = uvicorn.Server(uvicorn.Config(app, http=Connection, lifespan="off", ws="none", log_config=None))
+        server = uvicorn.Server(
+            uvicorn.Config(app, http=Connection, lifespan="off", ws="none", log_config=None)
+        )
         with bound("127.0.0.1", 0, may_be_public=False) as listener:
             (thread := threading.Thread(target=server.run, args=([listener],))).start()
             try:

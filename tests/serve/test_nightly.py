@@ -19,7 +19,11 @@ KILLED = (
     "p.ProgressDisplay.end_epoch = lambda _, e: e.epoch == 2 and os.kill(os.getpid(), signal.SIGKILL)\n"
     "cli.main()"
 )
-REQUESTS = [{"history": ["laptop", "mouse"]}, {"history": ["tent"]}, {"user": "customer-1", "history": ["desk"]}]
+REQUESTS = [
+    {"history": ["laptop", "mouse"]},
+    {"history": ["tent"]},
+    {"user": "customer-1", "history": ["desk"]},
+]
 
 
 def test_ten_retrainings_under_load_fail_no_request_and_mix_no_models(served, until, tmp_path):
@@ -67,7 +71,9 @@ def test_ten_retrainings_under_load_fail_no_request_and_mix_no_models(served, un
             done.set()
 
     assert len(expected) == 9 and len({answer["model"] for answer in singles.result()}) > 4
-    for batch in [{"answers": [answer], "model": answer["model"]} for answer in singles.result()] + batches.result():
+    for batch in [
+        {"answers": [answer], "model": answer["model"]} for answer in singles.result()
+    ] + batches.result():
         for place, answer in enumerate(batch["answers"]):
             scores = list(expected[batch["model"]][place % len(REQUESTS)].values())
             assert [row["score"] for row in answer["items"]] == pytest.approx(scores, abs=1e-4)

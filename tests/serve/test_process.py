@@ -43,7 +43,9 @@ def test_listening_beyond_loopback_needs_a_key_or_a_flag(folder, monkeypatch, ke
         raise OSError(0, "a stand-in was asked")
 
     monkeypatch.setattr(socket, "create_server", never)
-    done = CliRunner(env={connections.KEY_SETTING: key}).invoke(main, ["serve", folder, "--host", "0.0.0.0", *flags])
+    done = CliRunner(env={connections.KEY_SETTING: key}).invoke(
+        main, ["serve", folder, "--host", "0.0.0.0", *flags]
+    )
     assert done.exit_code == 1 and ("a stand-in was asked" if tries else "--no-key") in done.stderr
 
 
@@ -79,10 +81,15 @@ def test_a_log_that_nobody_reads_holds_up_nothing():
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_stop_finishes_requests_and_refuses_those_that_never_arrive(served, folder, stop):
-    head, prelude = HEAD + b"Expect: 100-continue\r\n\r\n", "import sasrec_fast.serve.running as r; r.SHUTDOWN_SECONDS = 2"
+    head, prelude = (
+        HEAD + b"Expect: 100-continue\r\n\r\n",
+        "import sasrec_fast.serve.running as r; r.SHUTDOWN_SECONDS = 2",
+    )
     with served(folder, "--keep-alive", 1, prelude=prelude) as server:
         with connected(server.port, HEAD + b"\r\n" + BODY) as kept:
-            assert kept.makefile("rb").read().startswith(b"HTTP/1.1 200")  # to its end: it is closed when idle
+            assert (
+                kept.makefile("rb").read().startswith(b"HTTP/1.1 200")
+            )  # to its end: it is closed when idle
         connected(server.port, head + BODY[:5]).close()
         with (
             connected(server.port) as idle,
@@ -97,12 +104,16 @@ def test_a_stop_finishes_requests_and_refuses_those_that_never_arrive(served, fo
         assert server.process.wait(120) == 0
         said = server.process.stderr.read()
     model = Recommender.load(folder)
-    assert json.loads(answer.partition(b"\r\n\r\n")[2]) == model.recommend(["007"]).to_dict() | {"model": model.version}
+    assert json.loads(answer.partition(b"\r\n\r\n")[2]) == model.recommend(["007"]).to_dict() | {
+        "model": model.version
+    }
     assert refusal.startswith(b"HTTP/1.1 503") and b'{"error":"the server is stopping' in refusal
     assert said.endswith("stopped\n") and "Traceback" not in said
     lines = [json.loads(line) for line in server.log.read_text().splitlines()]
     assert [line["status"] for line in lines] == [200, 408, 200, 503] and lines[0]["ids"] == 1
-    assert {value for line in lines for name, value in line.items() if type(value) is str and name != "time"} == {
+    assert {
+        value for line in lines for name, value in line.items() if type(value) is str and name != "time"
+    } == {
         "/recommend",
         model.version,
     }

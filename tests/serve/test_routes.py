@@ -9,6 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
+from starlette.applications import Starlette
+from starlette.routing import Mount
+from starlette.testclient import TestClient
 
 from sasrec_fast.serve import app, create_app, messages, workers
 from sasrec_fast.serve.messages import MAX_BATCH, MAX_BODY_BYTES, MAX_HISTORY, MAX_K
@@ -52,7 +55,9 @@ def test_similar_and_rank_are_those_of_python(ask, model):
 
 def test_a_batch_keeps_its_order_across_workers_and_refuses_requests_singly(ask, model):
     requests = [{"history": [IDS[n % 30]], "k": 1 + n % 7} for n in range(MAX_BATCH - 1)]
-    answer = ask("/recommend/batch", json={"requests": [{"history": [], "categories": ["z"]}, *requests]}).json()
+    answer = ask(
+        "/recommend/batch", json={"requests": [{"history": [], "categories": ["z"]}, *requests]}
+    ).json()
     refused, *answers = msgspec.convert(answer, messages.Answers).answers
     assert "no item has the category 'z'" in refused["error"]
     assert [[row["item"] for row in each["items"]] for each in answers] == [
@@ -85,7 +90,7 @@ def test_health_states_the_version_and_the_limits(ask):
 
 def test_the_openapi_document_has_every_route(ask, model):
     document = ask("/openapi.json", "GET").json()
-    assert {route.path for route in create_app(model).routes} == {*document["paths"], "/", "/openapi.json"}
+    assert create_app(model).paths.keys() == {*document["paths"], "/", "/openapi.json"}
     assert "categories" in document["components"]["schemas"]["Rank"]["properties"]
 
 
@@ -109,9 +114,9 @@ def test_a_key_guards_all_but_health_the_document_and_the_page(asking, model):
     ask = asking(guarded)
     for headers in ({}, {"authorization": "Bearer wrong"}, {"authorization": "Bearer"}):
         let_in = {
-            route.path
-            for route in guarded.routes
-            if ask(route.path, min(route.methods), headers=headers).status_code != 401
+            path
+            for path, route in guarded.paths.items()
+            if ask(path, route.methods[0], headers=headers).status_code != 401
         }
         assert let_in == {"/health", "/openapi.json", "/"}
     for name, value in (("authorization", "Bearer sésame"), ("x-api-key", "sésame")):
@@ -181,7 +186,10 @@ def test_a_bad_request_is_told_why(ask, body, message):
 
 
 VALUES = st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from([*IDS, "", "².0"])
-FIELDS = st.dictionaries(st.sampled_from(["k", "exclude_seen", "allow", "deny", "user", "categories", "explain"]), VALUES | st.lists(VALUES))
+FIELDS = st.dictionaries(
+    st.sampled_from(["k", "exclude_seen", "allow", "deny", "user", "categories", "explain"]),
+    VALUES | st.lists(VALUES),
+)
 
 
 @given(history=st.lists(st.sampled_from(IDS) | st.integers() | st.text()), fields=FIELDS)
@@ -209,3 +217,13 @@ def test_other_routes_point_to_the_right_ones(ask):
     for path, status in (("/nowhere", 404), ("/recommend", 405)):
         answer = ask(path, "GET")
         assert answer.status_code == status and "POST /recommend" in answer.json()["error"]
+
+
+def test_the_application_runs_alone_and_mounted_in_another(model):
+    outer = Starlette(routes=[Mount("/shop", create_app(model))])
+    for whole, path in ((create_app(model), "/recommend"), (outer, "/shop/recommend")):
+        with TestClient(whole) as client:
+            assert (
+                client.post(path, json={"history": ["7"]}).json()
+                == model.recommend(["7"]).to_dict() | VERSION
+            )

@@ -1,5 +1,6 @@
-"""The top items for one history on the CPU, with no tensors: they would cost more than the arithmetic."""
+"""The top items for a few histories on the CPU, with no tensors: they would cost more than the arithmetic."""
 
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 from ...kernels.cpu.arrays import NO_FLOATS, NO_IDS, NO_ROWS, flags, floats
 from ...kernels.cpu.loader import native
 from ...spec.config import SASRecConfig
-from ..backend import Backend, Searcher
+from ..backend import Backend, Searcher, end_to_end
 from ..definition.signals import Mix
 from ..weights import Weights
 from . import arguments
@@ -33,31 +34,31 @@ class CpuSearcher(Searcher):
         self._sketched = table.nbytes >= SKETCH_FROM_BYTES and not table.is_inference()
         self._stamp, self._calls, self.sketch = ("", -1, b""), 0, NO_IDS
 
-    def __call__(
-        self, history: list[int], k: int, exclude: list[int], allowed: Tensor | None = None
-    ) -> tuple[list[float], list[int]]:
-        config, k = self.config, min(k, self.config.items)
+    def many(
+        self, histories: list[np.ndarray], k: int, exclude: list[np.ndarray], allowed: Tensor | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        config, k, count = self.config, min(k, self.config.items), len(histories)
         network, table = self._borrowed()
-        recent = history[-config.max_len :]
-        user = np.empty(config.dim, np.float32)
-        unknown = [np.zeros(len(recent), np.int32) for _ in config.columns]
-        packed, _, _ = arguments.Packer(config, len(recent), 1)(_one_row(recent), 0, unknown)
-        network.last_states(packed, user, 1)
+        events, threads = end_to_end(histories), 1 if count == 1 else arguments.threads()
+        unknown = [np.zeros_like(events[0]) for _ in config.columns]
+        packer = arguments.Packer(config, min(len(events[0]), count * config.max_len), count)
+        users = np.empty((count, config.dim), np.float32)
+        network.last_states(packer(events, 0, unknown)[0], users, threads)
         if config.scores == "cosine":
-            user /= max(float(np.linalg.norm(user)), 1e-12)
+            users /= np.maximum(np.sqrt(np.square(users).sum(1, keepdims=True)), 1e-12)
         if self._sketched:
             self._renew_sketch(table)
-        scores, items = np.empty(k, np.float32), np.empty(k, np.int32)
-        wanted = _one_row(exclude), self._extras(history), k, flags(allowed)
-        native().top_k(user, table, config.dim, *wanted, self.sketch, scores, items, 1)
-        found = np.count_nonzero(items)
-        return scores[:found].tolist(), items[:found].tolist()
+        scores, items = np.empty((count, k), np.float32), np.empty((count, k), np.int32)
+        wanted = end_to_end(exclude), self._extras(events, threads), k, flags(allowed)
+        native().top_k(users, table, config.dim, *wanted, self.sketch, scores, items, threads)
+        return scores, items
 
-    def _extras(self, history: list[int]) -> tuple[Any, ...]:
+    def _extras(self, events: tuple[Any, Any, Any], threads: int) -> tuple[Any, ...]:
         if self._mix is None:
             return NO_FLOATS, NO_ROWS, NO_FLOATS
         bias, bonuses = self._mix
-        return bias, *bonuses(_one_row(history), np.array([0, bonuses.room(len(history))]), 1)
+        offsets = np.array([0, *accumulate(bonuses.room(events[2] - events[1]).tolist())], np.int64)
+        return bias, *bonuses(events, offsets, threads)
 
     def _renew_sketch(self, table: list[Any]) -> None:
         # The table is not meant to change. This notices what torch counts, and any change to most rows.
@@ -70,8 +71,3 @@ class CpuSearcher(Searcher):
             sketch = torch.empty(size, dtype=torch.int32, device="cpu").numpy()  # torch's memory is aligned
             native().sketch(table, self.config.dim, sketch)
             self.sketch = sketch
-
-
-def _one_row(values: list[int]) -> tuple[Any, Any, Any]:
-    bounds = np.array([0, len(values)], np.int64)
-    return np.array(values, np.int32), bounds[:1], bounds[1:]
