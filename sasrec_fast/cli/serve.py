@@ -89,6 +89,7 @@ def command(
         live = LiveModel(model, data=data, items=titles, **machine, **data_flags.given)
         ready = f"serving {model} on {url_of(listener)}"
         serve(live, listener, lambda: note(ready), key=key, workers=workers, keep_alive=keep_alive)
+    gc.unfreeze()  # or the kernels' objects are never freed, and say so
     note("stopped")
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -55,8 +56,9 @@ class Metrics:
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         own: dict[str, Any] = {"namespace": "sasrec", "registry": self._registry}
-        self._requests = Counter("requests", "Requests that were answered", ["route", "status"], **own)
-        self._seconds = Histogram("request_seconds", "Time to answer", ["route"], buckets=_BUCKETS, **own)
+        requests = Counter("requests", "Requests that were answered", ["route", "status"], **own)
+        seconds = Histogram("request_seconds", "Time to answer", ["route"], buckets=_BUCKETS, **own)
+        self._requests, self._seconds = cache(requests.labels), cache(seconds.labels)
         self._counters = {name: Counter(name, meaning, **own) for name, meaning in _COUNTED.items()}
         self._model = Info("model", "The model in use", **own)
         self._age = Gauge("model_age_seconds", "Since the model in use was saved", **own)
@@ -64,8 +66,8 @@ class Metrics:
         self._waiting = Gauge("waiting", "Requests, or parts of batches, in the queue", **own)
 
     def add(self, tally: Tally, seconds: float) -> None:
-        self._requests.labels(tally.route, tally.status).inc()
-        self._seconds.labels(tally.route).observe(seconds)
+        self._requests(tally.route, tally.status).inc()
+        self._seconds(tally.route).observe(seconds)
         for name, counter in self._counters.items():
             if count := getattr(tally, name):
                 counter.inc(count)

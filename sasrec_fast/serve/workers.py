@@ -19,6 +19,7 @@ MAX_WAIT_SECONDS = 1.0
 # The queue has room for 8 full batches, or for 512 requests for one list.
 MAX_WAITING, _LEAST_WEIGHT = 8_192, 16
 _LISTS_IN_CALL = 128  # a larger kernel call is no quicker for each, and holds up those who wait
+_FEW_LISTS = 8
 
 Result = TypeVar("Result")
 
@@ -39,7 +40,7 @@ class Workers:
     """Nothing waits for a batch to fill: a thread that comes free takes the requests that have gathered."""
 
     def __init__(self, count: int) -> None:
-        self._pool, self._idle = ThreadPoolExecutor(count, "worker"), count
+        self._pool, self._count, self._idle = ThreadPoolExecutor(count, "worker"), count, count
         self._queue: deque[_Job] = deque()
         self._lock, self._weight = threading.Lock(), 0
 
@@ -92,12 +93,14 @@ class Workers:
             if not queue:
                 self._idle += 1
                 return []
+            # Only a share of a short queue, so that all threads have work while answers are being sent.
+            most = min(max(_FEW_LISTS, len(queue) // (2 * self._count)), _LISTS_IN_CALL)
             jobs = [first := queue.popleft()]
             size, loop = len(first.work) if first.model else 0, first.future.get_loop()
             while (
                 first.model and queue and queue[0].model is first.model and queue[0].future.get_loop() is loop
             ):
-                if (size := size + len(queue[0].work)) > _LISTS_IN_CALL:
+                if (size := size + len(queue[0].work)) > most:
                     break
                 jobs.append(queue.popleft())
             self._weight -= sum(job.weight for job in jobs)

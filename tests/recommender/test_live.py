@@ -82,7 +82,8 @@ def test_a_log_with_new_ids_waits_for_its_model(live, tmp_path):
     (tmp_path / "log.csv").write_text("user,item\nann,a\nann,b\nann,c\n")
     assert settled(live).history_of("ann") == ["tent", "desk"]
     Recommender(model="popularity").fit("log.csv", out="model", force=True)
-    assert settled(live).history_of("ann") == ["a", "b", "c"] and not live.problems
+    with pytest.warns(UserWarning, match="no row belongs"):  # of the items file
+        assert settled(live).history_of("ann") == ["a", "b", "c"] and not live.problems
 
 
 def test_a_loaded_model_outlives_its_files(live, other, tmp_path):

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.applications import Starlette
 from starlette.routing import Mount
-from starlette.testclient import TestClient
 
 from sasrec_fast.serve import app, create_app, messages, workers
 from sasrec_fast.serve.messages import MAX_BATCH, MAX_BODY_BYTES, MAX_HISTORY, MAX_K
@@ -153,7 +152,7 @@ def test_waiting_requests_share_a_call_and_too_many_are_refused_at_once(client_o
     monkeypatch.setattr(workers, "MAX_WAIT_SECONDS", 1000)
     (*answers, refused), late, health = asyncio.run(crowd())
     assert (refused.status_code, late.status_code, health.status_code) == (503, 503, 200)
-    assert sizes == [1, 10] and refused.headers["retry-after"] == "1"
+    assert sizes == [1, 8, 2] and refused.headers["retry-after"] == "1"
     for item, answer in zip(["7", *IDS[:10]], answers, strict=True):
         assert [row["item"] for row in answer.json()["items"]] == model.recommend([item]).items
 
@@ -219,11 +218,8 @@ def test_other_routes_point_to_the_right_ones(ask):
         assert answer.status_code == status and "POST /recommend" in answer.json()["error"]
 
 
-def test_the_application_runs_alone_and_mounted_in_another(model):
-    outer = Starlette(routes=[Mount("/shop", create_app(model))])
-    for whole, path in ((create_app(model), "/recommend"), (outer, "/shop/recommend")):
-        with TestClient(whole) as client:
-            assert (
-                client.post(path, json={"history": ["7"]}).json()
-                == model.recommend(["7"]).to_dict() | VERSION
-            )
+def test_the_application_can_be_mounted_in_another(model, asking):
+    ask = asking(Starlette(routes=[Mount("/shop", create_app(model))]))
+    assert (
+        ask("/shop/recommend", json={"history": ["7"]}).json() == model.recommend(["7"]).to_dict() | VERSION
+    )
