@@ -11,7 +11,6 @@ import numpy as np
 
 from ..data import ItemInfo, Log, SplitOptions
 from ..errors import InputError, SASRecError
-from ..ops.cpu.search import SKETCH_FROM_CALL
 from .interface import Recommender
 from .source import Source, logger
 from .storage import MANIFEST, OWN_FILES, load_model
@@ -140,6 +139,8 @@ class LiveModel:
 
 def _try_out(model: Recommender) -> None:
     """Enough calls to build the look-up tables and the sketch, too."""
+    from ..ops.cpu.search import SKETCH_FROM_CALL
+
     for _ in range(SKETCH_FROM_CALL):
         found = model._search.few([np.ones(1, np.int32)], [-1], 1, [np.zeros(0, np.int32)], None)
     if not found[1].any():
