@@ -1,6 +1,6 @@
 """A block of your own: HSTU (Zhai et al., ICML 2024), without its bias for the time between events.
 
-python examples/hstu.py ml-1m
+python examples/hstu.py paper-ml-1m
 """
 
 import sys

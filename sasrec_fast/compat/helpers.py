@@ -39,6 +39,12 @@ def data_partition(name: str) -> list[Any]:
     return [train, valid, test, int(users.max()), int(items.max())]
 
 
+def build_index(name: str) -> tuple[list[list[int]], list[list[int]]]:
+    """Each user's items and each item's users, in the file's order. Both lists are indexed by id."""
+    users, items = _read_pairs(Path("data", f"{name}.txt")).T
+    return _grouped(users, items), _grouped(items, users)
+
+
 class WarpSampler:
     """Endless batches, from shuffled passes over the users with two or more items.
 
@@ -136,6 +142,12 @@ def _sampled_metrics(
     rank = np.concatenate(ranks)
     hit = rank < _CUTOFF
     return float((hit / np.log2(rank + 2)).mean()), float(hit.mean())
+
+
+def _grouped(keys: np.ndarray, values: np.ndarray) -> list[list[int]]:
+    # NumPy sorts 16-bit keys by radix, in a fifth of the time.
+    order = np.argsort(keys.astype(np.min_scalar_type(keys.max())), kind="stable")
+    return Histories(values[order], offsets_of(np.bincount(keys))).tolist()
 
 
 def _checked(lists: Sequence[Sequence[int]], item_num: int) -> Histories:

@@ -24,6 +24,7 @@ from .sources import SOURCES
 
 GENERATIONS = (2020, 2024, 2025)
 _ARGUMENTS = ("hidden_units", "num_heads", "num_blocks", "maxlen", "dropout_rate")
+_RATES = ("p", "dropout")
 _TENSORS_A_BLOCK = 12
 # Scored rows are gathered where the table has this many times as many.
 _FEW_ROWS = 4
@@ -33,7 +34,8 @@ class SASRec(nn.Module):
     """Stands in for that project's `SASRec`: the same methods, parameters and answers.
 
     `args` has `hidden_units`, `num_heads`, `num_blocks`, `maxlen` and `dropout_rate`. `generation` is 2020,
-    2024 or 2025; left out, it is 2025 if `args` has `norm_first`, and otherwise 2024.
+    2024 or 2025; left out, it is 2025 if `args` has `norm_first`, and otherwise 2024, until a checkpoint of
+    2020 is loaded.
 
     The kernels run while the layers are as built. After a hook or any other change, PyTorch calls the layers.
     """
@@ -43,8 +45,9 @@ class SASRec(nn.Module):
     ) -> None:
         super().__init__()
         check_choice("back end", backend, BACKENDS)
+        self._inferred = None
         if generation is None:
-            generation = 2025 if hasattr(args, "norm_first") else 2024
+            generation = self._inferred = 2025 if hasattr(args, "norm_first") else 2024
         self.user_num, self.item_num = user_num, item_num
         self.dev = getattr(args, "device", "cpu")
         self.norm_first = bool(getattr(args, "norm_first", False))
@@ -64,7 +67,7 @@ class SASRec(nn.Module):
             self.attention_layers.append(nn.MultiheadAttention(dim, config.heads, rate))
             self.forward_layernorms.append(nn.LayerNorm(dim, eps=config.eps))
             self.forward_layers.append(PointWiseFeedForward(dim, rate, residual=generation < 2025))
-        self._stock = StockLayers(self, free=("p", "dropout"))
+        self._stock = StockLayers(self, free=_RATES)
         _teach_allocator(self.item_emb.weight.nbytes)
 
     @property
@@ -203,9 +206,33 @@ class SASRec(nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
         stored, errors = state.get(prefix + "pos_emb.weight"), rest[-1]
         one_row = 1 if self.generation == 2020 else -1
-        if isinstance(stored, Tensor) and stored.shape[:1] == (len(self.pos_emb.weight) + one_row,):
+        if not isinstance(stored, Tensor) or stored.shape[:1] != (len(self.pos_emb.weight) + one_row,):
+            return
+        if self._inferred and self.generation == 2020:
+            self._become(self._inferred)
+        elif self._inferred and stored[:1].any():  # a row 0 of zeros is a later form's, with a shorter maxlen
+            self._become(2020)
+        else:
             other = "2024 or 2025" if self.generation == 2020 else "2020"
-            errors.append(f"The position table is off by one row: try SASRec(..., generation={other}).")
+            errors.append(
+                f"The position table is off by one row: check maxlen, or try SASRec(..., generation={other})."
+            )
+
+    def _become(self, generation: int) -> None:
+        """The parameters stay the same objects, as an optimizer may hold them already."""
+        as_built, before = not self._stock.changed(self), self.config
+        self.generation, self.config = generation, replace(before, **_form(generation, self.norm_first))
+        table, first = self.pos_emb.weight, self.config.first_position
+        rows = len(table) - before.first_position + first
+        resized, table.grad = table.new_zeros(rows, table.shape[1]), None
+        table.data = table.new_empty(0, dtype=torch.cfloat)  # only another type makes autograd forget a shape
+        table.data = resized
+        self.pos_emb.num_embeddings, self.pos_emb.padding_idx = rows, 0 if first else None
+        feeds: Any = self.forward_layers
+        for feed in feeds:
+            feed.residual = generation < 2025
+        if as_built:
+            self._stock = StockLayers(self, free=_RATES)
 
 
 _OUR_ENCODER = SASRec.log2feats
@@ -216,9 +243,13 @@ def _config(item_num: int, args: Any, generation: int, norm_first: bool) -> SASR
         raise InputError(f"generation must be 2020, 2024 or 2025, not {generation!r}")
     if missing := [name for name in _ARGUMENTS if not hasattr(args, name)]:
         raise InputError(f"args lacks {', '.join(missing)}: pass the script's parsed arguments")
-    wiring = ("-pre" if norm_first else "-post") if generation == 2025 else ""
     sizes = (getattr(args, name) for name in _ARGUMENTS)
-    return SASRecConfig(item_num, *sizes, **SOURCES[f"pmixer-{generation}{wiring}"].form)
+    return SASRecConfig(item_num, *sizes, **_form(generation, norm_first))
+
+
+def _form(generation: int, norm_first: bool) -> dict[str, Any]:
+    wiring = ("-pre" if norm_first else "-post") if generation == 2025 else ""
+    return {"wiring": "paper"} | SOURCES[f"pmixer-{generation}{wiring}"].form
 
 
 def _teach_allocator(table_bytes: int) -> None:

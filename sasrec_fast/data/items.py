@@ -44,7 +44,9 @@ def read_items(source: Any, *, encoding: str | None = None) -> ItemInfo:
     from .reading.catalogue import read_catalogue
 
     if download := downloads.by_name(source):
-        source, encoding = downloads.fetch(download) / download.items, "latin-1"  # as GroupLens wrote them
+        if not download.items:
+            raise InputError(f"{source} comes with no titles: its items are only numbers")
+        source, encoding = downloads.fetch(source) / download.items, "latin-1"  # as GroupLens wrote them
     if isinstance(source, str | os.PathLike):
         source = local_path(source)
     return ItemInfo(*read_catalogue(source, encoding))

@@ -27,7 +27,7 @@ LATER_FILTERS = ("drop_repeats", "min_user_events", "min_item_events", "min_coun
 
 
 def read_log(source: Any, options: ReadOptions | None = None) -> Log:
-    """Reads a file, folder, archive, prepared log, "ml-1m" or "ml-100k", or a table."""
+    """Reads a file, folder, archive, prepared log, table, or a data set by name, such as "ml-1m"."""
     return _read(source, options or ReadOptions(), IN_MEMORY)
 
 
@@ -122,7 +122,8 @@ def local_path(source: str | os.PathLike[str]) -> Path:
 def _read(source: Any, options: ReadOptions, storage: Storage, trained: Ids | None = None) -> Log:
     """`trained` are the users of the training file, where this one holds the events that follow."""
     if download := downloads.by_name(source):
-        source = downloads.fetch(download) / download.events
+        source = downloads.fetch(source) / download.events
+    if download and download.events:
         options = replace(
             options,
             min_user_events=options.min_user_events or _PAPER_LEAST_EVENTS,

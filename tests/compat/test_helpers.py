@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sasrec_fast import InputError
-from sasrec_fast.compat import WarpSampler, data_partition, evaluate, evaluate_valid
+from sasrec_fast.compat import WarpSampler, build_index, data_partition, evaluate, evaluate_valid
 
 ARGS = SimpleNamespace(maxlen=3)
 
@@ -27,6 +27,9 @@ def test_partition_holds_out_two_events_of_users_with_four(data):
     expected = [{7: [1, 2], 2: [5, 6, 4]}, {7: [3], 2: []}, {7: [9], 2: []}, 7, 9]
     assert data_partition("plain") == data_partition("zipped") == expected
     assert list(data_partition("plain")[0]) == [7, 2]
+    by_user, by_item = build_index("plain")
+    assert by_user == [[], [], [5, 6, 4], [], [], [], [], [1, 2, 3, 9]]
+    assert by_item == [[], [7], [7], [7], [2], [2], [2], [], [], [7]]
 
 
 @pytest.mark.parametrize(

@@ -165,6 +165,22 @@ def test_a_checkpoint_of_another_generation_is_named(saved, loading):
         build(form=(loading, False)).load_state_dict(build(form=(saved, False)).state_dict())
 
 
+@pytest.mark.parametrize("changes", [{}, {"norm_first": True}])
+def test_a_checkpoint_of_2020_is_recognised(changes):
+    old, model = build(form=(2020, False)).eval(), SASRec(4, ITEMS, arguments(**changes)).eval()
+    own, before = copy.deepcopy(model.state_dict()), model.log2feats(SEQS)
+    optimizer = torch.optim.Adam(model.parameters())
+    model.load_state_dict(old.state_dict())
+    assert model.generation == 2020 and torch.equal(model.log2feats(SEQS), old.log2feats(SEQS))
+    model.log2feats(SEQS).square().sum().backward()
+    optimizer.step()
+    assert not torch.equal(model.pos_emb.weight, old.pos_emb.weight)
+    model.load_state_dict(own)
+    assert torch.equal(model.log2feats(SEQS), before)
+    with pytest.raises(RuntimeError, match="check maxlen"):
+        SASRec(4, ITEMS, arguments(maxlen=MAXLEN + 1)).load_state_dict(own)
+
+
 def test_each_dropout_layer_has_its_own_rate_and_mode():
     model = build(dropout_rate=0.5)
     assert not torch.equal(model.predict(None, SEQS, [1]), model.predict(None, SEQS, [1]))

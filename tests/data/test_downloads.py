@@ -1,3 +1,4 @@
+import gzip
 import hashlib
 import threading
 import zipfile
@@ -13,8 +14,25 @@ from sasrec_fast.errors import InputError
 pytestmark = pytest.mark.filterwarnings("ignore:downloading")
 
 
-@pytest.fixture(params=downloads.DOWNLOADS)
-def served(request, tmp_path, monkeypatch):
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Points a name at a file of `tmp_path`, on a loopback server. No other name remains."""
+    real = downloads.DOWNLOADS
+    monkeypatch.setenv(downloads.CACHE_SETTING, str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+
+        def point(name, file, **changes):
+            local = replace(real[name], url=f"http://127.0.0.1:{server.server_port}/{file.name}", **changes)
+            monkeypatch.setattr(downloads, "DOWNLOADS", {name: local})
+
+        yield point
+        server.shutdown()
+
+
+@pytest.fixture(params=["ml-1m", "ml-100k"])
+def served(request, tmp_path, publish):
     """A name whose archive, made up but laid out as the real one, is on a loopback server."""
     name, archive = request.param, tmp_path / f"{request.param}.zip"
     real, between = downloads.DOWNLOADS[name], "::" if name == "ml-1m" else "\t"
@@ -27,15 +45,36 @@ def served(request, tmp_path, monkeypatch):
     with zipfile.ZipFile(archive, "w") as file:
         file.writestr(real.events, "".join(between.join(map(str, row)) + "\n" for row in rows))
         file.writestr(real.items, films.encode("latin-1"))
-    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/{archive.name}"
-        local = replace(real, url=url, md5=hashlib.md5(archive.read_bytes()).hexdigest())
-        monkeypatch.setattr(downloads, "DOWNLOADS", {name: local})
-        monkeypatch.setenv(downloads.CACHE_SETTING, str(tmp_path / "cache"))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        yield name, archive
-        server.shutdown()
+    publish(name, archive, checksum=f"md5:{hashlib.md5(archive.read_bytes()).hexdigest()}")
+    return name, archive
+
+
+@pytest.mark.parametrize(
+    ("name", "copy", "counts"),
+    [
+        ("paper-ml-1m", "ml-1m", (999_611, 6_040, 3_416)),
+        ("paper-games", "games", (287_107, 31_013, 23_715)),
+        ("beauty-5core", "beauty-5core", (198_502, 22_363, 12_101)),
+        ("sports-5core", "sports-5core", (296_337, 35_598, 18_357)),
+    ],
+)
+def test_published_files_match_their_checksums(name, copy, counts, real_file, publish, tmp_path):
+    (file := tmp_path / "file.txt").write_bytes(
+        gzip.decompress(real_file(f"data/{copy}.txt.gz").read_bytes())
+    )
+    publish(name, file)
+    log = read_log(name)
+    assert (log.histories.events, len(log.users), len(log.items)) == counts
+
+
+def test_a_prepared_file_is_read_whole_and_names_its_terms(publish, write, by_user, tmp_path):
+    file = write("1 7 8 9\n2 8\n3 9 7\n", "Beauty.txt")
+    publish("beauty-5core", file, checksum=f"sha256:{hashlib.sha256(file.read_bytes()).hexdigest()}")
+    with pytest.warns(UserWarning, match="McAuley lab's terms"):
+        assert by_user(read_log("beauty-5core")) == {"1": list("789"), "2": ["8"], "3": list("97")}
+    assert (tmp_path / "cache/beauty-5core.txt").exists()
+    with pytest.raises(InputError, match="no titles"):
+        read_items("beauty-5core")
 
 
 def test_a_name_is_fetched_once_and_prepared_as_in_the_paper(served, by_user):
