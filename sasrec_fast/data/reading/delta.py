@@ -48,7 +48,10 @@ def _explaining(path: Path) -> Iterator[None]:
 
     try:
         yield
-    except (DeltaError, OSError, pa.ArrowException) as error:
+    except Exception as error:
+        # Some of deltalake's releases raise a plain Exception for a damaged log.
+        if type(error) is not Exception and not isinstance(error, DeltaError | OSError | pa.ArrowException):
+            raise
         cause = str(error).strip().partition("\n")[0].partition(". ")[0]
         if isinstance(error, DeltaProtocolError) or "reader feature" in cause:  # such as deletion vectors
             raise InputError(f"cannot read the Delta Lake table {path}: {cause}\n  {EXPORT}") from error
