@@ -3,11 +3,13 @@
     python -m benchmarks.features text LOG ITEMS     with and without the items file, the last event withheld
     python -m benchmarks.features cold LOG ITEMS     a tenth of the items leave the log, and are added again
     python -m benchmarks.features epoch LOG ITEMS    an epoch's time with and without the items file
+    python -m benchmarks.features target LOG TYPE    on the log's real future, with and without --target-event
 
-Each prints its figures, and fails if they miss the project's targets for Amazon Beauty.
+Each prints its figures, and fails if they miss the project's targets, which are for Amazon Beauty and Tmall.
 """
 
 import argparse
+import itertools
 import math
 import statistics
 import sys
@@ -18,6 +20,7 @@ import numpy as np
 
 from sasrec_fast import InputError, Recommender
 from sasrec_fast.data import ItemInfo, Log, read_items, read_log
+from sasrec_fast.data.types import type_code
 
 from .future import Case, past_and_last_events
 
@@ -40,7 +43,8 @@ def ndcg(found: Sequence[list[str]], cases: Sequence[Case]) -> float:
     )
 
 
-def text(log: Log, items: ItemInfo) -> Result:
+def text(log: Log, file: str) -> Result:
+    items = read_items(file)
     past, cases = past_and_last_events(log)
     found = {}
     for name, given in (("ids", None), ("text", items)):
@@ -54,7 +58,8 @@ def text(log: Log, items: ItemInfo) -> Result:
     ]
 
 
-def cold(log: Log, items: ItemInfo) -> Result:
+def cold(log: Log, file: str) -> Result:
+    items = read_items(file)
     past, cases = past_and_last_events(log)
     new = set(np.random.default_rng(0).permutation(log.items.tolist())[: len(log.items) // 10].tolist())
     kept = past.where(~np.isin(past.histories.items, past.items.rows(new)))
@@ -75,7 +80,8 @@ def cold(log: Log, items: ItemInfo) -> Result:
     return found, found["HR@10 among new items"] >= 0.15 and found["warm after"] >= 0.98 * before
 
 
-def epoch(log: Log, items: ItemInfo) -> Result:
+def epoch(log: Log, file: str) -> Result:
+    items = read_items(file)
     seconds: dict[str, list[float]] = {"ids": [], "text": []}
     for name, given in 2 * [("ids", None), ("text", items)]:
         model = Recommender(epochs=3, eval_every=0, refit=False, signals="none").fit(log, items=given)
@@ -84,17 +90,36 @@ def epoch(log: Log, items: ItemInfo) -> Result:
     return found | {"ratio": found["text"] / found["ids"]}, found["text"] <= 1.25 * found["ids"]
 
 
+def target(log: Log, name: str) -> Result:
+    """Both train on the first 90% by time. Every later visit that has such an event is a case."""
+    cut, types = np.quantile(log.times, 0.9, method="lower"), log.histories.columns["event"]
+    names, requests, cases = {type_code(each): each for each in log.report.event_types}, [], []
+    for own in itertools.starmap(slice, itertools.pairwise(log.histories.offsets.tolist())):
+        times, items, wanted = log.times[own], log.histories.items[own], types[own] == type_code(name)
+        for moment in np.unique(times[wanted & (times >= cut) & (times > times[0])]):
+            before = times < moment
+            cases.append(
+                Case(log.items.texts(items[before]), set(log.items.texts(items[wanted & (times == moment)])))
+            )
+            requests.append({"history": cases[-1].history, "events": [*map(names.get, types[own][before])]})
+    found = {"cases": len(cases)}
+    for label, aim in (("ignoring types", None), ("aimed", name)):
+        model = Recommender().fit(log.where(log.times < cut), target_event=aim)
+        found[label] = ndcg([each.items for each in model.recommend_batch(requests, warn=False)], cases)
+    return found, found["aimed"] >= 1.1 * found["ignoring types"]
+
+
 def main() -> int:
-    checks = {check.__name__: check for check in (text, cold, epoch)}
+    checks = {check.__name__: check for check in (text, cold, epoch, target)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("check", choices=checks)
     parser.add_argument("log")
-    parser.add_argument("items")
+    parser.add_argument("what", metavar="ITEMS|TYPE")
     arguments = parser.parse_args()
     try:
-        found, holds = checks[arguments.check](read_log(arguments.log), read_items(arguments.items))
+        found, holds = checks[arguments.check](read_log(arguments.log), arguments.what)
     except InputError as error:
         parser.exit(1, f"error: {error}\n")
     print(*(f"{name}: {value:.4g}" for name, value in found.items()), "holds" if holds else "FAILS", sep="\n")

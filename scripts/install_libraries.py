@@ -1,6 +1,6 @@
 """Installs the project's libraries into the Python that runs this, without building the project.
 
-With --dev: every extra, the build requirements and the development tools too.
+With --dev: the extras, the build requirements and the development tools too.
 With --lowest [TORCH]: the lowest version that pyproject.toml allows of each library and extra, and what the
 tests need. TORCH is another version of PyTorch to take, where the lowest is not to be had.
 """
@@ -16,6 +16,10 @@ TORCH = "torch==2.13.0"
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 SETTINGS = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))
 NOT_FOR_LOWEST = ("triton", "ruff", "mypy", "build")  # `make test-triton-3.6` tries Triton's lowest
+# All but the text models, which are large and in no test.
+EXTRAS = {
+    name: group for name, group in SETTINGS["project"]["optional-dependencies"].items() if name != "text"
+}
 
 
 def install(*arguments, **options):
@@ -44,13 +48,13 @@ def install_torch(torch=TORCH):
 def requirements(dev):
     groups = [SETTINGS["project"]["dependencies"]]
     if dev:
-        groups += SETTINGS["project"]["optional-dependencies"].values()
+        groups += EXTRAS.values()
         groups += [SETTINGS["build-system"]["requires"], SETTINGS["dependency-groups"]["dev"]]
     return [requirement for group in groups for requirement in group]
 
 
 def install_lowest(torch_version=None):
-    groups = [SETTINGS["project"]["dependencies"], *SETTINGS["project"]["optional-dependencies"].values()]
+    groups = [SETTINGS["project"]["dependencies"], *EXTRAS.values()]
     libraries = [library for group in groups for library in group if not library.startswith(NOT_FOR_LOWEST)]
     if unbounded := [library for library in libraries if ">=" not in library]:
         sys.exit(f"pyproject.toml gives no lowest version of {', '.join(unbounded)}")

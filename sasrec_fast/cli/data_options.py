@@ -32,6 +32,11 @@ _READING = (
     _flag("--item-col", "COLUMN", "The item column."),
     _flag("--time-col", "COLUMN", "The time column. A,B sorts by two; none takes the order of rows."),
     _flag("--rating-col", "COLUMN", "The column for --min-rating."),
+    _flag(
+        "--event-col",
+        "COLUMN",
+        "The column of event types, or of ratings to serve as those; none ignores it.",
+    ),
     _flag("--quantity-col", "COLUMN", "The column in which returns are negative; none keeps them."),
     _flag("--guest-col", "COLUMN", "The order or session of rows with no user; none drops them."),
     _flag("--sheet", "NAME", "The sheet of a workbook, by name or by number from 1. A,B reads two."),
@@ -44,6 +49,9 @@ _READING = (
     _flag("--skip-bad-rows", bool, "Count and drop broken rows instead of stopping."),
     _flag("--shuffle-ties", int, "Shuffle events that share a time, with this seed."),
     _flag("--min-rating", float, "Drop events rated lower."),
+    click.option(
+        "--events", multiple=True, metavar="TYPE", help="Keep only this type of event. May be repeated."
+    ),
     _flag("--drop-repeats", bool, "Drop an event that repeats the item just before it."),
     _flag("--min-user-events", int, "Drop users with fewer events."),
     _flag("--min-item-events", int, "Drop items with fewer events."),
@@ -58,6 +66,9 @@ _SPLITTING = (
     _flag("--validation-data", "FILE", "Your own validation events, which follow those in DATA."),
     _flag("--test-data", "FILE", "Your own test events, which follow the validation events."),
     _flag("--targets", TARGETS, "Which of a user's held-out events to score.  [default: visit, or last]"),
+    _flag(
+        "--target-event", "TYPE", "Score only this type of event. A model learns from all, and aims at it."
+    ),
 )
 
 
@@ -98,7 +109,7 @@ def data_options(*, split: bool = True) -> Callable[[Command], Command]:
         def gathered(*arguments: Any, **values: Any) -> Any:
             names = [f.name for kind in (ReadOptions, SplitOptions)[: 1 + split] for f in fields(kind)]
             found = {name: values.pop("split_method" if name == "method" else name) for name in names}
-            given = {name: value for name, value in found.items() if value is not None}
+            given = {name: value for name, value in found.items() if value not in (None, ())}
             return command(*arguments, data_flags=DataFlags(given), **values)
 
         decorated: Command = gathered

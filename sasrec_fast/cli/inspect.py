@@ -74,6 +74,8 @@ def _rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
         ("too short to score", f"{summary['users_too_short_to_evaluate']:,} users with under 3 events"),
         ("repeats", f"{summary['repeat_share']:.1%} of events have an item that the user had before"),
     ]
+    if types := summary["event_types"]:
+        rows.append(("event types", spread(types)))
     if summary["tied_share"] is not None:
         rows.append(
             ("tied times", f"{summary['tied_share']:.1%} of events share a time with another of the user's")

@@ -38,6 +38,7 @@ _HELP = {
     "signals": "Add counts to the network's scores.  [default: auto for the auto preset]",
     "features": "Learn from the items' text or vectors; none only shows titles.  [default: auto]",
     "text_model": "A sentence-transformers model to read the items' text.  [default: hashed words]",
+    "times": "Give the network the time since each event's predecessor.  [default: off]",
     "dim": "The width of item vectors and states.",
     "heads": "Attention heads; they must divide --dim.",
     "blocks": "Attention blocks.",

@@ -9,10 +9,16 @@ from .histories import BLOCK_EVENTS, blocks_of, starts_of_runs
 from .log import Dropped, Log
 from .options import ReadOptions
 from .storage import IN_MEMORY, Storage
+from .types import of_types, type_name
 
 
 def filtered(log: Log, options: ReadOptions, storage: Storage = IN_MEMORY) -> Log:
-    """Drops immediate repeats, then rare users and items."""
+    """Drops unwanted types, immediate repeats, and then rare users and items."""
+    if options.events:
+        keep, names = of_types(log, list(options.events), "--events"), [*map(type_name, options.events)]
+        notes = [f"no event has the type {name!r}" for name in names if name not in log.report.event_types]
+        log = replace(log, report=replace(log.report, notes=(*log.report.notes, *notes)))
+        log = _step(log, keep, f"not of the type {' or '.join(names)}", "of those types", storage)
     if options.drop_repeats:
         log = _step(
             log, _not_repeats(log, storage), "the same item as the event before", "without repeats", storage

@@ -1,6 +1,7 @@
 """An event log, once read: histories in the user's own ids, and how they came about."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -45,6 +46,7 @@ class Report:
     steps: tuple[Counts, ...] = ()
     notes: tuple[str, ...] = ()
     generated: bool = False
+    event_types: tuple[str, ...] = ()  # the names of all that were read
 
     def lines(self) -> list[str]:
         """For a person to read. They hold the user's text, so print them without markup."""
@@ -75,6 +77,10 @@ class Log:
     unknown_events: int = 0  # the 0s that in_catalogue left in the histories
     unknown_items: int = 0
     stored_train: Histories | None = None  # leave one out's training events, where a prepared log maps them
+    descriptions: Mapping[str, dict[str, str]] = field(
+        default_factory=dict
+    )  # "title", "category": by item id
+    target_event: str = ""  # where only events of that type are scored
 
     def counts(self, step: str) -> Counts:
         return Counts(step, self.histories.events, len(self.users), len(self.items))
@@ -146,7 +152,8 @@ class Log:
         """The events that a mask picks, without the users and items left with none."""
         lengths = self.histories.count_where(keep)
         users = np.flatnonzero(lengths)
-        kept = Histories(_picked(self.histories.items, keep, storage), offsets_of(lengths[users]))
+        columns = {name: _picked(column, keep, storage) for name, column in self.histories.columns.items()}
+        kept = Histories(_picked(self.histories.items, keep, storage), offsets_of(lengths[users]), columns)
         used = kept.item_counts(len(self.items)) > 0
         used[0] = False
         _renumber(kept.items, np.cumsum(used, dtype=np.int32), out=kept.items)

@@ -1,10 +1,12 @@
 """How to read, filter and split a log."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import isfinite
 from typing import Any
 
 from ..errors import InputError, check_choice
+from .types import type_name
 
 FORMATS = ("auto", "csv", "tsv", "spaces", "dat", "inter", "jsonl", "parquet", "sequences")
 DATE_ORDERS = ("auto", "dmy", "mdy", "ymd")
@@ -22,6 +24,7 @@ class ReadOptions:
     item_col: str | None = None
     time_col: str | None = None  # "none" takes the order of rows; "a,b" sorts by a, then b
     rating_col: str | None = None
+    event_col: str | None = None  # each event's type, such as click or purchase; "none" ignores types
     quantity_col: str | None = None  # a row with a negative quantity is a return; "none" keeps those
     guest_col: str | None = None  # the order or session of a row with no user; "none" drops such rows
     sheet: str | None = None  # of a workbook; "a,b" reads two
@@ -36,12 +39,16 @@ class ReadOptions:
 
     # Filters, in the order in which they are applied.
     min_rating: float | None = None
+    events: Sequence[str] | None = None  # the types to keep
     drop_repeats: bool = False  # of the item just before
     min_user_events: int | None = None  # both 1, but 5 for the downloaded logs, as in the paper
     min_item_events: int | None = None
     min_count_mode: str = "one-pass"
 
     def __post_init__(self) -> None:
+        if self.events is not None:
+            several = isinstance(self.events, list | tuple | set)
+            object.__setattr__(self, "events", tuple(self.events if several else [self.events]) or None)
         check_choice("format", self.format, FORMATS)
         check_choice("date order", self.date_order, DATE_ORDERS)
         check_choice("minimum-count mode", self.min_count_mode, MIN_COUNT_MODES)
@@ -64,6 +71,7 @@ class SplitOptions:
     validation_data: Any = None  # a path or a table
     test_data: Any = None
     targets: str | None = None  # which of a user's held-out events are scored, where there are several
+    target_event: str | None = None  # the type of event that is scored, and that a model aims at
 
     def __post_init__(self) -> None:
         cuts = self.validation_from is not None or self.test_from is not None
@@ -78,6 +86,8 @@ class SplitOptions:
                 "--split files goes with --validation-data or --test-data, and no other split does"
             )
         object.__setattr__(self, "method", method)
+        if self.target_event is not None:
+            object.__setattr__(self, "target_event", type_name(self.target_event))
 
     def for_visits(self) -> "SplitOptions":
         """With the `auto` preset's choices for what is left out."""

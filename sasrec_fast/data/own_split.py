@@ -48,9 +48,18 @@ def _followed(log: Log, held: Log) -> Log:
     lines = replace(held.report, dropped=(*held.report.dropped, *dropped)).lines()
     notes = (*log.report.notes, *lines, *(_overlap(before, later, held.report.source) if timed else ()))
     report = replace(log.report, notes=notes, time_unit=report.time_unit, time_scale=report.time_scale)
+    report = replace(report, event_types=tuple(sorted({*log.report.event_types, *held.report.event_types})))
+    texts = {role: held.descriptions.get(role, {}) | own for role, own in log.descriptions.items()}
     columns = dict(both.columns)
     times = columns.pop("time", None)
-    return Log(Histories(both.items, offsets_of(lengths.sum(axis=1)), columns), users, items, times, report)
+    return Log(
+        Histories(both.items, offsets_of(lengths.sum(axis=1)), columns),
+        users,
+        items,
+        times,
+        report,
+        descriptions=texts,
+    )
 
 
 def _in_ticks(log: Log, unit: str | None, scale: int) -> np.ndarray:

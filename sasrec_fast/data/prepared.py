@@ -17,6 +17,7 @@ import numpy as np
 from ..disk.atomic import damaged, replacing_file
 from ..disk.versions import VersionError, check_version
 from ..errors import InputError
+from ..spec.columns import TYPE
 from .histories import Histories, blocks_of, offsets_of
 from .ids import Ids
 from .log import Counts, Dropped, Log, Report
@@ -34,7 +35,10 @@ _TYPES = {
     "user_utf8": "u1",
     "item_offsets": "<i8",
     "item_utf8": "u1",
+    "types": "<u4",
+    "descriptions": "u1",  # JSON
 }
+_OPTIONAL = ("types", "descriptions")  # a file may lack them
 
 
 def is_prepared(path: Path) -> bool:
@@ -65,17 +69,21 @@ def save_prepared(log: Log, path: Path) -> None:
         "user_utf8": log.users.utf8,
         "item_offsets": log.items.offsets,
         "item_utf8": log.items.utf8,
+        "types": histories.columns.get(TYPE, np.zeros(0, np.uint32)),
+        "descriptions": np.frombuffer(
+            json.dumps(log.descriptions).encode() if log.descriptions else b"", np.uint8
+        ),
     }
     sizes = {name: len(array) for name, array in arrays.items()} | {"train_items": int(lengths.sum())}
     pieces: dict[str, Iterable[np.ndarray]] = {name: [array] for name, array in arrays.items()}
     pieces["train_items"] = _training_items(histories)
     facts = {"version": VERSION, "sizes": sizes, "fingerprint": log.fingerprint, "report": asdict(log.report)}
-    facts["checksum"] = _checksum(_training_items(histories), arrays["times"])
+    facts["checksum"] = _checksum(_training_items(histories), arrays)
     header = json.dumps(facts).encode()
     with replacing_file(path) as draft, draft.open("wb") as file:
         file.write(MAGIC + len(header).to_bytes(8, "little") + header)
         for name, kind in _TYPES.items():
-            file.write(bytes(-file.tell() % _ALIGNMENT))
+            file.write(bytes(-file.tell() % _ALIGNMENT * bool(sizes[name])))
             for piece in pieces[name]:
                 file.write(np.ascontiguousarray(piece, kind).data)
 
@@ -86,9 +94,11 @@ def _training_items(histories: Histories) -> Iterator[np.ndarray]:
         yield histories.select(slice(first, last)).head(lengths[first:last]).items
 
 
-def _checksum(train_items: Iterable[np.ndarray], times: np.ndarray) -> int:
-    """Of the two arrays that a log's fingerprint leaves out."""
-    total = zlib.crc32(np.ascontiguousarray(times, _TYPES["times"]).data)
+def _checksum(train_items: Iterable[np.ndarray], arrays: dict[str, np.ndarray]) -> int:
+    """Of the arrays that a log's fingerprint leaves out."""
+    total = 0
+    for name in ("times", *_OPTIONAL):
+        total = zlib.crc32(np.ascontiguousarray(arrays[name], _TYPES[name]).data, total)
     for piece in train_items:
         total = zlib.crc32(np.ascontiguousarray(piece, _TYPES["train_items"]).data, total)
     return total
@@ -110,10 +120,10 @@ def load_prepared(path: Path) -> Log:
 
 
 def _checked_log(mapped: np.ndarray, end: int, facts: dict[str, Any], path: Path) -> Log:
-    arrays = {}
+    arrays, sizes = {}, dict.fromkeys(_OPTIONAL, 0) | facts["sizes"]
     for name, kind in _TYPES.items():
-        start = end + -end % _ALIGNMENT
-        end = start + facts["sizes"][name] * np.dtype(kind).itemsize
+        start = end + -end % _ALIGNMENT * bool(sizes[name])
+        end = start + sizes[name] * np.dtype(kind).itemsize
         if not start <= end <= len(mapped):
             raise ValueError(f"it has {len(mapped):,} bytes, and its {name} end at {end:,}")
         arrays[name] = mapped[start:end].view(kind)
@@ -123,16 +133,28 @@ def _checked_log(mapped: np.ndarray, end: int, facts: dict[str, Any], path: Path
         "dropped": tuple(Dropped(**drop) for drop in facts["report"]["dropped"]),
         "steps": tuple(Counts(**step) for step in facts["report"]["steps"]),
         "notes": tuple(facts["report"]["notes"]),
+        "event_types": tuple(facts["report"].get("event_types", ())),
     }
-    histories = Histories(arrays["items"], arrays["offsets"])
+    histories = Histories(
+        arrays["items"], arrays["offsets"], {TYPE: arrays["types"]} if sizes["types"] else {}
+    )
     train = Histories(arrays["train_items"], offsets_of(training_lengths(histories)))
     users = Ids.from_buffers(arrays["user_utf8"], arrays["user_offsets"], first=0)
     items = Ids.from_buffers(arrays["item_utf8"], arrays["item_offsets"])
     times = arrays["times"] if len(arrays["times"]) else None
-    log = Log(histories, users, items, times, Report(**report), stored_train=train)
+    texts = json.loads(arrays["descriptions"].tobytes() or "{}")
+    log = Log(
+        histories,
+        users,
+        items,
+        times,
+        Report(**report),
+        stored_train=None if sizes["types"] else train,
+        descriptions=texts,
+    )
     if log.fingerprint != facts["fingerprint"]:
         raise ValueError("its contents do not match its fingerprint")
-    if facts["checksum"] != _checksum([train.items], arrays["times"]):
+    if facts["checksum"] != _checksum([train.items], arrays):
         raise ValueError("its times or training events do not match their checksum")
     if len(users) != len(histories) or len(arrays["times"]) not in (0, histories.events):
         raise ValueError("its arrays disagree in size")

@@ -20,10 +20,11 @@ from .own_split import OWN_FILES, joined
 from .prepared import check_destination, is_prepared, load_prepared, save_prepared
 from .splits import Split, everything, leave_one_out, split_at
 from .storage import IN_MEMORY, Storage
+from .types import aimed_at
 from .visits import in_visits
 
 _PAPER_LEAST_EVENTS = 5
-LATER_FILTERS = ("drop_repeats", "min_user_events", "min_item_events", "min_count_mode")
+LATER_FILTERS = ("events", "drop_repeats", "min_user_events", "min_item_events", "min_count_mode")
 
 
 def read_log(source: Any, options: ReadOptions | None = None) -> Log:
@@ -102,6 +103,7 @@ def read_parts(source: Any, options: ReadOptions, split: SplitOptions) -> tuple[
 def split_log(
     log: Log, cuts: list[np.ndarray], split: SplitOptions, date_order: str, learnt: np.ndarray | int
 ) -> Split:
+    log = log if split.target_event is None else aimed_at(log, split.target_event)
     if cuts:
         return split_at(log, cuts, split.targets or "last", OWN_FILES, learnt)
     if split.method == "time":

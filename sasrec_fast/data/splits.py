@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from .histories import Histories, blocks_of, gather_runs, offsets_of
+from .hashing import id_hashes
+from .histories import Histories, blocks_of, offsets_of, starts_of_runs
 from .log import Log
-from .visits import one_for_each, visits_between
+from .types import AIMED
+from .visits import last_before, one_for_each, visits_between
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,9 +44,9 @@ class HeldOut:
     def answers(self) -> Histories:
         """Each case's right items, once each, and a 0 for each event whose item the catalogue lacks."""
         sizes = np.ones(len(self), np.int64) if self.sizes is None else self.sizes
-        items, offsets = gather_runs(self.source.items, self.source.offsets[self.users] + self.places, sizes)
-        events = Histories(items, offsets)
-        keep = items == 0
+        events = self.source.spans(self.source.offsets[self.users] + self.places, sizes)
+        events = events.where(events.columns[AIMED]) if AIMED in events.columns else events
+        keep = events.items == 0
         keep[np.unique(events.pairs(), return_index=True)[1]] = True
         return events.where(keep)
 
@@ -79,6 +81,14 @@ class Split:
         """Every event as training data, for the final model."""
         return everything(self.log)
 
+    def with_log(self, log: Log) -> "Split":
+        """For the same events with more columns."""
+        validation, test = (replace(cases, source=log.histories) for cases in (self.validation, self.test))
+        every = self.every_validation and replace(self.every_validation, source=log.histories)
+        return Split(
+            log, log.histories.known().head(self.train.lengths), validation, test, self.description, every
+        )
+
 
 def everything(log: Log) -> Split:
     """Holds nothing out."""
@@ -97,9 +107,25 @@ def leave_one_out(log: Log, learnt: np.ndarray | int = 0) -> Split:
     Here and in every split, `learnt` is how many of each user's events a model has been trained on already.
     Those are never targets.
     """
+    if log.target_event:
+        return split_at(log, _before_last_targets(log), "last", f"leave one {log.target_event} out", learnt)
     trained = training_lengths(log.histories)
     test_from = np.minimum(trained + 1, log.histories.lengths)
     return split_at(log, (trained, test_from), "last", "leave one out", learnt, log.stored_train)
+
+
+def _before_last_targets(log: Log) -> tuple[np.ndarray, np.ndarray]:
+    """Of users with under three targets, a tenth validate and a tenth test, so that most are learnt."""
+    histories, ends = log.histories, log.histories.lengths
+    aimed = np.flatnonzero(histories.columns[AIMED])
+    last = last_before(histories, aimed, ends)
+    several, tenth = (
+        histories.count_where(histories.columns[AIMED]) >= 3,
+        id_hashes(log.users) % np.uint64(10),
+    )
+    test_from = np.where((last > 0) & (several | (tenth == 0)), last, ends)
+    validation_from = np.where(several, last_before(histories, aimed, last), last * (tenth == 1))
+    return np.where(validation_from > 0, validation_from, test_from), test_from
 
 
 def split_at(
@@ -130,8 +156,14 @@ def held_out(log: Log, starts: np.ndarray, ends: np.ndarray, targets: str) -> He
         return visits.select(one_for_each(visits.users))
     users = np.flatnonzero(ends > starts)
     starts, ends = starts[users], ends[users]
-    if targets != "every":
+    if targets != "every" and AIMED not in histories.columns:
         return HeldOut(histories, users, starts if targets == "first" else ends - 1)
     counts = ends - starts
     places = np.arange(counts.sum()) + np.repeat(starts - offsets_of(counts)[:-1], counts)
-    return HeldOut(histories, np.repeat(users, counts), places)
+    cases = HeldOut(histories, np.repeat(users, counts), places)
+    if AIMED in histories.columns:
+        cases = cases.select(histories.columns[AIMED][histories.offsets[cases.users] + places])
+    if targets == "every":
+        return cases
+    firsts = starts_of_runs(cases.users)
+    return cases.select(firsts if targets == "first" else np.roll(firsts, -1))

@@ -8,6 +8,7 @@ import numpy as np
 from .cuts import show_time
 from .log import Log
 from .stocktaking import fees, unsold
+from .types import type_counts
 
 
 def summarize(log: Log, titles: dict[str, str] | None = None) -> dict[str, Any]:
@@ -23,6 +24,7 @@ def summarize(log: Log, titles: dict[str, str] | None = None) -> dict[str, Any]:
         "users_too_short_to_train": int((lengths < 2).sum()),
         "users_too_short_to_evaluate": int((lengths < 3).sum()),
         "repeat_share": log.histories.repeat_share(),
+        "event_types": type_counts(log),
         "tied_share": report.tied_share,
         "time_span": [show_time(log, int(end)) for end in ends] or None,
         "fees": fees(log, titles or {}),

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..spec.columns import GAP, TYPE
 from .hashing import id_hashes, mixed
 from .histories import Histories, blocks_of, offsets_of, starts_of_runs
 from .log import Log, Report
+from .types import AIMED
 
 # The column that is true for an event in the same visit as the one before it. Without it, none is.
 TIED = "tied"
@@ -42,15 +44,16 @@ def reshuffled(histories: Histories, random: np.random.Generator) -> Histories:
 
 
 def _sorted_within(histories: Histories, keys: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> Histories:
-    """Each visit sorted by `keys(users, items)`, which gives uint64."""
-    moved = {name: column.copy() for name, column in histories.columns.items() if name != TIED}
+    """Each visit sorted by `keys(users, items)`, which gives uint64, and then by type."""
+    moved = {name: column.copy() for name, column in histories.columns.items() if name not in (TIED, GAP)}
     items = histories.items.copy()
     for first, last in blocks_of(histories.offsets):
         block, start = histories.select(slice(first, last)), histories.offsets[first]
         starts = visit_starts(block)
         shared = np.flatnonzero(~starts | np.r_[~starts[1:], False])
         low = keys(block.owners()[shared] + first, block.items[shared]) >> np.uint64(32)
-        order = shared[np.argsort(starts[shared].cumsum(dtype=np.uint64) << np.uint64(32) | low)]
+        key = starts[shared].cumsum(dtype=np.uint64) << np.uint64(32) | low
+        order = shared[np.lexsort((block.columns[TYPE][shared], key)) if TYPE in moved else np.argsort(key)]
         for column in (items, *moved.values()):
             column[start + shared] = column[start + order]
     return replace(histories, items=items).with_columns(**moved)
@@ -68,7 +71,7 @@ def visit_starts(histories: Histories) -> np.ndarray:
 def visits_between(
     histories: Histories, starts: np.ndarray, ends: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The user, place and size of each visit that begins from place `starts` and before `ends`."""
+    """The user, place and size of each visit with a target that begins from `starts` and before `ends`."""
     lengths = np.maximum(ends - starts, 0)
     offsets, users = offsets_of(lengths), np.repeat(np.arange(len(histories)), lengths)
     places = np.arange(offsets[-1]) + (starts - offsets[:-1])[users]
@@ -77,14 +80,24 @@ def visits_between(
     else:
         first = np.arange(len(places))
     following = np.minimum(np.r_[first[1:], len(places)], offsets[users[first] + 1])
+    if AIMED in histories.columns:
+        before = offsets_of(histories.columns[AIMED][histories.offsets[users] + places])
+        first, following = (part[before[following] > before[first]] for part in (first, following))
     return users[first], places[first], following - first
 
 
 def last_visit_before(histories: Histories, ends: np.ndarray) -> np.ndarray:
-    """The place of each user's last visit that begins before `ends`, or 0."""
+    """The place of each user's last visit with a target that begins before `ends`, or 0."""
     firsts = np.flatnonzero(visit_starts(histories))
-    found = firsts[np.maximum(np.searchsorted(firsts, histories.offsets[:-1] + ends) - 1, 0)]
-    return np.clip(found - histories.offsets[:-1], 0, ends)
+    if AIMED in histories.columns:
+        firsts = firsts[np.logical_or.reduceat(histories.columns[AIMED], firsts)]
+    return last_before(histories, firsts, ends)
+
+
+def last_before(histories: Histories, events: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """The place of each user's last among these sorted events that comes before `ends`, or 0."""
+    found = np.r_[0, events][np.searchsorted(events, histories.offsets[:-1] + ends)]
+    return np.maximum(found - histories.offsets[:-1], 0)
 
 
 def one_for_each(users: np.ndarray) -> np.ndarray:

@@ -33,11 +33,11 @@ class ReferenceSASRec(SASRecParameters):
         x = x if self.final_norm is None else self.final_norm(x)
         return x * real if config.padding == "masked" else x
 
-    def user_vectors(self, batch: Any) -> Tensor:
+    def user_vectors(self, batch: Any, columns: Mapping[str, Tensor] | None = None) -> Tensor:
         """[B, D], to be multiplied by `item_vectors`."""
         ids = self._ids(batch)
         last = history_cells(ids, self.config).cumsum(1).argmax(1)
-        return self._for_scoring(self(ids)[torch.arange(ids.shape[0], device=ids.device), last])
+        return self._for_scoring(self(ids, columns)[torch.arange(ids.shape[0], device=ids.device), last])
 
     def _ids(self, batch: Any) -> Tensor:
         ids = batch if torch.compiler.is_compiling() else as_padded(batch, self.config)

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from ..data import Histories
 from ..data.histories import blocks_of, offsets_of
+from ..data.types import type_rows
 from ..data.visits import reshuffled
 from ..data.windows import epoch_windows
 from ..ops.backend import Backend
 from ..ops.choice import choose
 from ..ops.step import Plan, Stepper, StepSettings, Team
+from ..spec.columns import ASIDE, TYPE
 from ..spec.packed import Ragged
 from ..spec.settings import Settings
 from .learner import Learner, as_ragged
@@ -20,6 +22,7 @@ from .network import SASRec
 
 # How many numbers one activation of a block of histories holds.
 _BLOCK_ELEMENTS = {"cpu": 1 << 20, "other": 1 << 24}
+_UNKNOWN_SHARE = 0.2
 
 
 class SASRecLearner(Learner):
@@ -58,6 +61,7 @@ class SASRecLearner(Learner):
         events, columns = self._events
         if (shuffled := reshuffled(self._train, random)) is not self._train:
             events, columns = as_ragged(shuffled).values, self._columns_of(shuffled)
+        columns = _partly_unknown(columns, self._train, random)
         self._epoch = Ragged(events, starts, ends), self._seen.take(users), columns
         return -(-len(users) // self.settings.batch_size)
 
@@ -97,4 +101,20 @@ class SASRecLearner(Learner):
         """Those that the network reads. One that the histories lack is all 0, which stands for not known."""
         unknown = np.broadcast_to(np.int32(0), histories.events)
         given = {name: histories.columns.get(name, unknown) for name, _ in self.network.config.columns}
+        if types := self.settings.event_types:
+            given[TYPE] = type_rows(given[TYPE], types)
+        if aim := self.settings.aim:
+            given[ASIDE] = np.roll(~np.isin(given[TYPE], [0, 1 + types.index(aim)]), -1)
+            given[ASIDE][histories.offsets[1:][histories.lengths > 0] - 1] = False
         return {name: torch.tensor(ids, dtype=torch.int32, device=self.device) for name, ids in given.items()}
+
+
+def _partly_unknown(
+    columns: dict[str, Tensor], train: Histories, random: np.random.Generator
+) -> dict[str, Tensor]:
+    """Some users go without each column, so that the model also learns to answer a request that lacks it."""
+    columns = dict(columns)
+    for name in (name for name in columns if name != ASIDE):
+        known = np.repeat(random.random(len(train)) >= _UNKNOWN_SHARE, train.lengths)
+        columns[name] = columns[name] * torch.from_numpy(known).to(columns[name].device)
+    return columns

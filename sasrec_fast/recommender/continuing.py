@@ -17,7 +17,14 @@ from .model import Model
 
 # A trained model is near a good optimum, which the rate that trained it from nothing would leave.
 _CONTINUED_LR_FACTOR = 0.25
-_FIXED_BY_WEIGHTS = ("model", "block", *(name for name in NETWORK_SETTINGS if not name.startswith("dropout")))
+_FIXED_BY_WEIGHTS = (
+    "model",
+    "block",
+    "event_types",
+    "aim",
+    "times",
+    *(name for name in NETWORK_SETTINGS if not name.startswith("dropout")),
+)
 _FREE_ON_RESUME = ("epochs", "patience", *MACHINE_SETTINGS)
 
 

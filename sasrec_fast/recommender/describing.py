@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..data import Ids, ItemInfo
+from ..data import Ids, ItemInfo, Log
 from ..data.items import ItemVectors, read_item_vectors
 from ..errors import InputError
 from ..features.catalogue import Features
@@ -30,6 +30,16 @@ class Described:
         return cls(
             info, None if item_vectors is None else read_item_vectors(item_vectors, info.ids, encoding)
         )
+
+    def with_own(self, log: Log) -> "Described":
+        """With the texts in the log's own columns. An item that a filter dropped stays out."""
+        titles, categories = (
+            log.items.keyed(log.descriptions.get(role, {})) for role in ("title", "category")
+        )
+        lists = {
+            item: tuple(filter(None, map(str.strip, text.split("|")))) for item, text in categories.items()
+        }
+        return Described(ItemInfo(titles, lists, self.info.available))
 
     def features(self, settings: Settings, catalogue: Ids, old: Model | None) -> Features | None:
         """A model that has features keeps their kind and their encoder, which its rows were fitted to."""

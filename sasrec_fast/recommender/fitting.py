@@ -14,6 +14,7 @@ import torch
 from ..data import Histories, Split
 from ..data.footprint import Footprint
 from ..data.future import split_within
+from ..data.gaps import with_gaps
 from ..data.outliers import popularity
 from ..data.read import split_log
 from ..errors import InputError
@@ -24,7 +25,7 @@ from ..signals.scores import mixer_in
 from ..spec.settings import Settings
 from ..training import loop, presets
 from ..training.capacity import check_disk, check_memory
-from ..training.checkpoint import fingerprint
+from ..training.checkpoint import fingerprint, input_checksum
 from ..training.distributed import processes_sharing
 from ..training.events import Callback
 from ..training.guidance import Guidance
@@ -67,6 +68,7 @@ class Fitting:
     force: bool = False
     seeds: int = 1
     model: Model | None = None
+    split: Split = field(init=False)
 
     def run(self) -> None:
         self.writes = self.team is None or self.team.rank == 0
@@ -132,7 +134,14 @@ class Fitting:
                 f"{self.out} is a finished model of other data. Leave --resume out to replace it"
             )
         else:
-            self.settings = presets.resolve(self.split, self.preset or "auto", **self.overrides)
+            self.settings = presets.resolve(
+                self.split, self.preset or "auto", **self._named_types() | self.overrides
+            )
+        if self.settings.times:
+            if not (self.split.log.has_clock or self.old):
+                raise InputError("--times needs a log with times. Name their column with --time-col")
+            self.split = self.split.with_log(with_gaps(self.split.log))
+        self._take_own_descriptions()
         self.replacement = None
         if self.out and self.writes:
             self.replacement = Replacement.checked(self.out, self.split, self.old, self.settings, self.force)
@@ -144,6 +153,7 @@ class Fitting:
         run["from"] = self.old.version if self.old else ""
         self.features = self.described.features(self.settings, self.split.log.items, self.old)
         run["features"] = self.described.checksum() if self.features else 0
+        run["features"] += input_checksum(self.split, self.settings)
         if workspace and stored:
             workspace.check_features(run["features"])
         if workspace and not stored:
@@ -163,6 +173,20 @@ class Fitting:
                     "there is no checkpoint to resume from: starting from the beginning", stacklevel=4
                 )
         return True
+
+    def _named_types(self) -> dict[str, Any]:
+        """Types that are only found stay out of the input, as they have not paid on validation data."""
+        named = "event_col" in self.source.reading and self.overrides.get("model", Settings.model) == "sasrec"
+        return {"event_types": presets.input_types(self.split.log)} if named else {}
+
+    def _take_own_descriptions(self) -> None:
+        log, given = self.split.log, self.described
+        if self.settings.preset == "auto" and not (given.info.texts() or given.vectors):
+            self.described = given.with_own(log)
+            if self.described.info.texts():
+                logger.info(
+                    f"the log's own {' and '.join(log.descriptions)} of each item serves as an items file"
+                )
 
     def _has_made(self, finished: Model) -> bool:
         if self.old and self.old.version == finished.version:  # having learnt the log, it splits it otherwise

@@ -29,8 +29,9 @@ from .adding import add_items, without_added
 from .breakdown import Breakdown
 from .comparing import Comparison, compare
 from .describing import Described
+from .details import request_columns
 from .fitting import Fitting
-from .lookups import Items, known_rows
+from .lookups import Items, as_list, known_rows
 from .model import Model
 from .queries import Query, answer, for_customer
 from .reasons import Explanation, explain
@@ -203,13 +204,16 @@ class Recommender:
         allow: Items | None = None,
         deny: Items | None = None,
         categories: Items | None = None,
+        times: Items | None = None,
+        events: Items | None = None,
         warn: bool = True,
     ) -> Recommendations:
         """The next items for a history, oldest item first. `exclude_seen` defaults to the model's setting.
 
-        With `user`, the history follows that user's events in the log that `use_log` was given.
+        With `user`, the history follows that user's events in the log that `use_log` was given. `times` and
+        `events` are the history's times and types, for a model that reads them.
         """
-        query = self._query(history, k, user, exclude_seen, allow, deny, categories, warn)
+        query = self._query(history, k, user, exclude_seen, allow, deny, categories, warn, times, events)
         if warn and not len(query.history) and not self._model.counts.any():
             warnings.warn("an imported model does not know which items are popular", stacklevel=2)
         return self._answered(query, answer(self._search, [query])[0])
@@ -236,22 +240,33 @@ class Recommender:
         allow: Items | None = None,
         deny: Items | None = None,
         categories: Items | None = None,
+        times: Items | None = None,
+        events: Items | None = None,
         warn: bool = True,
     ) -> Recommendations:
         """The known and available candidates, best first, with `recommend`'s scores. Seen ones stay."""
-        query = self._query(history, 1, user, False, allow, deny, categories, warn)
+        query = self._query(history, 1, user, False, allow, deny, categories, warn, times, events)
         rows, strangers = known_rows(self.items, candidates, "candidates", warn)
         chosen = list(dict.fromkeys(query.choice.among(rows).tolist()))
-        scores = np.sum(list(self._search.parts(query.history.tolist(), chosen, query.user).values()), 0)
+        parts = self._search.parts(query.history.tolist(), chosen, query.user, query.columns)
+        scores = np.sum(list(parts.values()), 0)
         order = np.argsort(-scores, kind="stable").tolist()
         found = scores[order].tolist(), [chosen[place] for place in order]
         return self._answered(query._replace(unknown=query.unknown + strangers), found)
 
-    def explain(self, history: Items, items: Items, *, user: object = None) -> list[Explanation]:
+    def explain(
+        self,
+        history: Items,
+        items: Items,
+        *,
+        user: object = None,
+        times: Items | None = None,
+        events: Items | None = None,
+    ) -> list[Explanation]:
         """The parts of each known item's score after this history, and the reasons in words."""
-        query = self._query(history, user=user, warn=False)
+        query = self._query(history, user=user, warn=False, times=times, events=events)
         rows = known_rows(self.items, items, "items", warn=True)[0]
-        return explain(self._search, query.history.tolist(), rows.tolist(), query.user)
+        return explain(self._search, query.history.tolist(), rows.tolist(), query.user, query.columns)
 
     def recommend_all(
         self,
@@ -451,12 +466,19 @@ class Recommender:
         deny: Items | None = None,
         categories: Items | None = None,
         warn: bool = True,
+        times: Items | None = None,
+        events: Items | None = None,
     ) -> Query:
-        model = self._model
+        model, history = self._model, as_list(history, "history")
         rows, unknown = known_rows(model.items, history, "history", warn)
         choice = self._rules.choice(allow, deny, categories, warn)
         hide = model.learner.settings.exclude_seen if exclude_seen is None else exclude_seen
         query = Query(rows, self._k(k), hide, choice, unknown + choice.unknown)
+        if times is not None or events is not None:
+            known = model.items.rows(history) > 0
+            query = query._replace(
+                columns=request_columns(model.learner.settings, known, times, events, warn)
+            )
         return query if user is None else for_customer(query, user, self._customers, model, warn)
 
     def _answered(self, query: Query, found: Found) -> Recommendations:

@@ -10,6 +10,7 @@ import numpy as np
 from ..data import Log
 from ..data.ids import id_text
 from ..errors import InputError
+from .details import NO_COLUMNS, Columns, joined_columns
 from .model import Model
 from .rules import Choice
 from .search import Found, Search
@@ -25,6 +26,7 @@ class Query(NamedTuple):
     unknown: list[str]  # in any of the request's lists
     user: int = -1  # the row, in a model that has one for each user
     unknown_user: bool = False
+    columns: Columns = NO_COLUMNS  # beside `history`: its types and gaps, if the model reads them
 
     @property
     def excluded(self) -> np.ndarray:
@@ -41,7 +43,11 @@ def for_customer(query: Query, user: object, log: Log | None, model: Model, warn
             warnings.warn(f"the log has no user {id_text(user)!r}", stacklevel=4)
         return query._replace(unknown_user=True)
     own_row = -1 if model.users is None else int(model.users.rows([user])[0])
-    return query._replace(history=np.concatenate([log.histories[row], query.history]), user=own_row)
+    past, logged = log.histories[row], log.histories.columns
+    events = slice(*log.histories.offsets[row : row + 2])
+    own = {name: logged[name][events] for name, _ in model.learner.settings.columns() if name in logged}
+    columns = joined_columns([(len(past), own), (len(query.history), query.columns)])
+    return query._replace(history=np.concatenate([past, query.history]), user=own_row, columns=columns)
 
 
 def answer(search: Search, queries: Sequence[Query]) -> list[Found]:
@@ -62,7 +68,8 @@ def answer(search: Search, queries: Sequence[Query]) -> list[Found]:
 def _together(search: Search, queries: list[Query]) -> Iterator[Found]:
     histories, excluded = [query.history for query in queries], [query.excluded for query in queries]
     users, k = [query.user for query in queries], max([query.k for query in queries])
-    scores, rows = search.few(histories, users, k, excluded, queries[0].choice.allowed)
+    columns = joined_columns([(len(query.history), query.columns) for query in queries])
+    scores, rows = search.few(histories, users, k, excluded, queries[0].choice.allowed, columns)
     for query, own_scores, own_rows in zip(queries, scores.tolist(), rows.tolist(), strict=True):
         size = query.k if own_rows[-1] else min(query.k, own_rows.index(0))
         yield own_scores[:size], own_rows[:size]

@@ -8,6 +8,7 @@ from ..ops.definition.signals import RECENT_DECAYS, RECENT_EVENTS
 from ..signals.counts import Counts
 from ..signals.popularity import EVENTS
 from ..signals.transitions import COSINE
+from .details import Columns
 from .search import Search
 
 _BEST_SELLERS = 0.05  # the share of the catalogue that is called popular
@@ -22,9 +23,11 @@ class Explanation:
     reasons: list[str]  # in words, the strongest signal first
 
 
-def explain(search: Search, history: list[int], rows: list[int], user: int = -1) -> list[Explanation]:
+def explain(
+    search: Search, history: list[int], rows: list[int], user: int, columns: Columns
+) -> list[Explanation]:
     model, signals = search.model, search.learner.signals
-    parts = search.parts(history, rows, user)
+    parts = search.parts(history, rows, user, columns)
 
     def name(row: int) -> str:
         return model.titles.get(item := model.items.texts([row])[0], item)

@@ -15,6 +15,7 @@ from ..model.sasrec import SASRecLearner
 from ..ops.backend import Searcher
 from ..ops.definition.ranking import Extras
 from ..spec.packed import Ragged
+from .details import NO_COLUMNS, Columns
 from .model import Model
 
 _BLOCK_ENTRIES = 1 << 19  # input events and results
@@ -56,19 +57,25 @@ class Search:
         k: int,
         exclude: list[np.ndarray],
         allowed: Tensor | None,
+        columns: Columns = NO_COLUMNS,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Scores and rows [B, k] for histories that are not empty. Rows are 0 where a list is shorter."""
-        if self.searcher is not None:
+        if self.searcher is not None and not columns:  # it takes items alone
             return self.searcher.many(histories, k, exclude, allowed)
-        together, excluded = Histories.from_lists(histories), Histories.from_lists(exclude)
+        together, excluded = (
+            Histories.from_lists(histories).with_columns(**columns),
+            Histories.from_lists(exclude),
+        )
         _, scores, rows = zip(*self.many(together, np.array(users), k, excluded, allowed), strict=True)
         return np.concatenate(scores), np.concatenate(rows)
 
-    def parts(self, history: list[int], rows: list[int], user: int = -1) -> dict[str, list[float]]:
+    def parts(
+        self, history: list[int], rows: list[int], user: int = -1, columns: Columns = NO_COLUMNS
+    ) -> dict[str, list[float]]:
         """What these items' scores are sums of. It takes no pass over the catalogue."""
         if not history:
             return {"popularity": self._by_popularity[1][rows].tolist()}
-        histories = Histories.from_lists([history])
+        histories = Histories.from_lists([history]).with_columns(**columns)
         candidates = torch.tensor([rows], dtype=torch.int32, device=self.device)
         parts = {
             "network": self.learner.user_vectors(histories, np.array([user])) @ self.table[candidates[0]].T

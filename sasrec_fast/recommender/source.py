@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..data import Ids, Log, ReadOptions, Split, SplitOptions
+from ..data.gaps import with_gaps
 from ..data.read import LATER_FILTERS, read_parts
 from ..errors import InputError, check_choice
 from .model import Model
@@ -18,6 +19,7 @@ logger = logging.getLogger("sasrec_fast")
 _READING, _SPLITTING = ([field.name for field in fields(kind)] for kind in (ReadOptions, SplitOptions))
 _MINIMUM_COUNTS = ("min_user_events", "min_item_events", "min_count_mode")
 _COLUMNS, _IDS = [name for name in _READING if name.endswith("_col")], ("user_col", "item_col")
+_SCORING = ("targets", "target_event")
 OWN_FILES = ("validation_data", "test_data")
 
 
@@ -46,18 +48,17 @@ class Source:
     def as_read_for(self, model: Model, minimum_counts: bool = False) -> "Source":
         """Minimum counts suit the whole log alone: they would empty a file of one day's events."""
         names = [name for name in _READING if minimum_counts or name not in _MINIMUM_COUNTS]
-        return replace(self, remembered=_only(model.data_options, names))
+        aim = _only(model.data_options, ["target_event"])
+        return replace(self, remembered=_only(model.data_options, names), splitting=aim | self.splitting)
 
     def as_split_for(self, model: Model) -> "Source":
-        """`targets` alone changes which events are scored, and any other option the whole split."""
-        remembered = _only(
-            model.data_options, ["targets"] if self.splitting.keys() - {"targets"} else _SPLITTING
-        )
+        """`_SCORING` alone changes which events are scored, and any other option the whole split."""
+        remembered = _only(model.data_options, _SCORING if self.splitting.keys() - _SCORING else _SPLITTING)
         return replace(self, splitting=remembered | self.splitting)
 
     def to_remember(self) -> dict[str, Any]:
         """Without the names of files, which mean nothing where the model goes."""
-        kept = ["targets"] if self.splitting.keys() & OWN_FILES else _SPLITTING
+        kept = _SCORING if self.splitting.keys() & OWN_FILES else _SPLITTING
         options = {**self.remembered, **self.reading, **_only(self.splitting, kept)}
         plain = {
             name: value.item() if isinstance(value, np.generic) else value for name, value in options.items()
@@ -98,7 +99,13 @@ class Source:
 
     def log_for(self, model: Model) -> Log:
         """In the model's rows."""
-        return in_rows_of(self.as_read_for(model).parts(SplitOptions())[0], model.items)
+        return with_inputs_of(
+            model, in_rows_of(self.as_read_for(model).parts(SplitOptions())[0], model.items)
+        )
+
+
+def with_inputs_of(model: Model, log: Log) -> Log:
+    return with_gaps(log) if model.learner.settings.times else log
 
 
 def in_rows_of(log: Log, items: Ids) -> Log:

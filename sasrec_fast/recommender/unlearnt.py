@@ -11,11 +11,12 @@ from ..data import HeldOut, Log, Split
 from ..data.own_split import OWN_FILES
 from ..data.read import split_log
 from ..data.splits import held_out, training_lengths
+from ..data.types import aimed_at
 from ..errors import InputError
 from ..model.learner import Learner
 from ..training.checkpoint import fingerprint
 from .model import Model
-from .source import Source, check_numbering, in_rows_of, logger, without_learnt
+from .source import Source, check_numbering, in_rows_of, logger, with_inputs_of, without_learnt
 
 
 def unlearnt_cases(model: Model, source: Source, on: str, sample: int | None) -> tuple[Learner, Log, HeldOut]:
@@ -52,7 +53,10 @@ def _is_own_split(model: Model, source: Source, log: Log) -> bool:
     if not is_training_log(model, log):
         return False
     if asked.method == "files":  # whose names are not remembered
-        return model.report["data"]["split"] == OWN_FILES and asked.targets == own.targets
+        return model.report["data"]["split"] == OWN_FILES and (asked.targets, asked.target_event) == (
+            own.targets,
+            own.target_event,
+        )
     return asked == own
 
 
@@ -119,11 +123,13 @@ def _read(model: Model, source: Source, on: str) -> tuple[Log, Callable[[np.ndar
     """The log, and what gives its cases beyond so many events of each user."""
     if isinstance(given := source.data, Split):
         check_numbering(given, model.items, model.trained_items)
+        given = given.with_log(with_inputs_of(model, given.log)) if model.learner.settings.times else given
         return in_rows_of(given.log, model.items), lambda learnt: getattr(without_learnt(given, learnt), on)
     source = source.as_read_for(model, minimum_counts=True).as_split_for(model)
     options = source.split_options(model.learner.settings.visits)
     log, cuts = source.parts(options)
-    log = in_rows_of(log, model.items)
+    log = with_inputs_of(model, in_rows_of(log, model.items))
+    log = log if options.target_event is None else aimed_at(log, options.target_event)
 
     def cases_beyond(learnt: np.ndarray) -> HeldOut:
         if options.method == "auto" and on == "test" and log.has_clock:  # all that is new, with no cut

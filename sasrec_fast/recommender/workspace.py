@@ -67,8 +67,8 @@ class Workspace:
         run = _run_in(self.folder)
         if isinstance(run, dict) and run.get("features", checksum) != checksum:
             raise InputError(
-                "the unfinished run learnt from other descriptions of its items. Repeat its --items or "
-                "--item-vectors, or leave --resume out to start again"
+                "the unfinished run learnt from other descriptions of its items or events. Repeat its "
+                "command with --resume added, or leave --resume out to start again"
             )
 
     def take_up(self, run: dict[str, Any]) -> None:

@@ -133,8 +133,11 @@ class Application:
             raise found
         answer = call.shown(arguments, found)
         if explain:
-            history, user = arguments.get("history", ()), arguments.get("user")
-            why = await self._workers.call(partial(call.model.explain, history, found.items, user=user))
+            history, given = (
+                arguments.get("history", ()),
+                {n: arguments.get(n) for n in ("user", "times", "events")},
+            )
+            why = await self._workers.call(partial(call.model.explain, history, found.items, **given))
             for entry, explanation in zip(answer["items"], why, strict=True):
                 entry["reasons"] = explanation.reasons
         return answer

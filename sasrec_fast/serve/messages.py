@@ -22,6 +22,14 @@ History = Annotated[
 Count = Annotated[int, Meta(ge=1, le=MAX_K, description=f"a whole number from 1 to {MAX_K:,}")]
 Flag = Annotated[bool, Meta(description="true or false")]
 Names = Annotated[list[str], Meta(max_length=MAX_HISTORY, description="a list of names")]
+Times = Annotated[
+    list[float | str | None],
+    Meta(max_length=MAX_HISTORY, description="a list with a time, or null, for each item of the history"),
+]
+Events = Annotated[
+    list[str | float | None],
+    Meta(max_length=MAX_HISTORY, description="a list with a type, or null, for each item of the history"),
+]
 
 
 class Filtered(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -37,6 +45,8 @@ class Filtered(Struct, kw_only=True, forbid_unknown_fields=True):
 class Personal(Filtered, kw_only=True):
     history: History | None = None
     user: Id | None = None
+    times: Times | None = None
+    events: Events | None = None
 
     def __post_init__(self) -> None:
         if self.history is None and self.user is None:

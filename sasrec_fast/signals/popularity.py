@@ -1,9 +1,13 @@
-"""How often each item is had: lately, in all, by how many users, and by how many more than once."""
+"""How often each item is had: lately, in all, by how many users, and by how many more than once.
+
+With a target event, the last is by how many as such an event.
+"""
 
 import numpy as np
 
 from ..data import Histories
 from ..data.histories import blocks_of
+from ..data.types import AIMED
 
 TIME = "time"
 # With a clock, ages are counted in the log's later events, so that no stray date or unit can upset them.
@@ -32,7 +36,8 @@ def count_popularity(histories: Histories, items: int, before: np.ndarray | None
         ):
             counts[:, column] += np.bincount(block.items, np.exp2(-ages / life), items + 1)
         pairs, times = np.unique(block.pairs(), return_counts=True)
-        for column, weights in ((EVENTS, times), (USERS, None), (REPEATERS, times > 1)):
+        keen = np.isin(pairs, block.pairs()[block.columns[AIMED]]) if AIMED in block.columns else times > 1
+        for column, weights in ((EVENTS, times), (USERS, None), (REPEATERS, keen)):
             counts[:, column] += np.bincount(pairs.astype(np.int32), weights, items + 1)
     return counts.astype(np.float32)
 

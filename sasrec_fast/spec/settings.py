@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ..errors import InputError, check_choice
+from .columns import ASIDE, GAP, GAP_EDGES, TYPE
 from .config import BACKENDS, PRECISIONS, AdamSettings, Architecture, Objective, SASRecConfig
 from .values import check_between, check_real, checked
 
@@ -63,6 +64,9 @@ class Settings(Architecture):
     signals: str = "none"  # `auto` adds transitions, the user's own items and recent popularity to scores
     features: str = "auto"  # `auto` learns from whatever describes the items: text or vectors
     text_model: str = ""  # a sentence-transformers model, to read that text in place of hashed words
+    event_types: tuple[str, ...] = ()  # those that the network tells apart in its input
+    aim: str = ""  # the one among them whose events it foretells; by default all
+    times: bool = False  # whether the gap since the previous event enters the input
     exclude_seen: bool = True  # in evaluation and in recommendations
     select: str = "full"  # the protocol whose validation NDCG@10 chooses the epoch
     eval_every: int = 1  # epochs; 0 never evaluates
@@ -84,6 +88,15 @@ class Settings(Architecture):
         super().__post_init__()
         check_choice("model", self.model, MODELS)
         check_choice("signals", self.signals, SIGNALS)
+        if not isinstance(self.event_types, list | tuple):
+            raise InputError(f"event_types must be a list, not {self.event_types!r}")
+        object.__setattr__(
+            self, "event_types", tuple(checked("an event type", name, str) for name in self.event_types)
+        )
+        if self.aim:
+            check_choice("event type", self.aim, self.event_types)
+        if self.columns() and self.model != "sasrec":
+            raise InputError(f"a {self.model} model reads neither times nor event types")
         check_choice("features", self.features, FEATURES)
         check_choice("schedule", self.schedule, SCHEDULES)
         check_choice("protocol", self.select, PROTOCOLS)
@@ -112,13 +125,20 @@ class Settings(Architecture):
         return cls(**{name: value for name, value in values.items() if name in SETTING_TYPES}, own=own)
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in SETTING_TYPES} | dict(self.own)
+        values = {name: getattr(self, name) for name in SETTING_TYPES}
+        return values | {"event_types": list(self.event_types)} | dict(self.own)
 
     def changed(self, **changes: Any) -> "Settings":
         return Settings.from_dict(self.to_dict() | changes, self.own)
 
     def config(self, items: int) -> SASRecConfig:
-        return SASRecConfig(items, **{name: getattr(self, name) for name in NETWORK_SETTINGS})
+        network = {name: getattr(self, name) for name in NETWORK_SETTINGS}
+        return SASRecConfig(items, columns=self.columns(), **network)
+
+    def columns(self) -> tuple[tuple[str, int], ...]:
+        rows = {TYPE: 1 + len(self.event_types), GAP: 2 + len(GAP_EDGES), ASIDE: 2}
+        wanted = self.event_types, self.times, self.aim
+        return tuple(column for column, on in zip(rows.items(), wanted, strict=True) if on)
 
     def objective(self) -> Objective:
         return Objective(**self._values_for(Objective))

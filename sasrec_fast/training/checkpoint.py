@@ -15,6 +15,8 @@ from ..data import Split
 from ..disk.atomic import damaged, replacing_file
 from ..disk.tensors import grouped, read_notes, read_tensors, ungrouped, write_tensors
 from ..disk.versions import check_version
+from ..spec.columns import GAP, TYPE
+from ..spec.settings import Settings
 from .events import Epoch
 
 VERSION = 2
@@ -43,9 +45,17 @@ class Header(NamedTuple):
 
 
 def fingerprint(split: Split) -> str:
-    columns = (f"-{zlib.crc32(column.data):08x}" for _, column in sorted(split.train.columns.items()))
+    """Types and gaps are left to `input_checksum`, as only some models read them."""
+    given = split.train.columns
+    columns = (f"-{zlib.crc32(given[name].data):08x}" for name in sorted(given.keys() - {TYPE, GAP}))
     sizes = f"{split.train.events}-{len(split.validation)}-{len(split.test)}"
     return f"{split.log.fingerprint}-{sizes}{''.join(columns)}"
+
+
+def input_checksum(split: Split, settings: Settings) -> int:
+    """0 for a network that reads items alone."""
+    given = split.train.columns
+    return sum(zlib.crc32(given[name].data) for name, _ in settings.columns() if name in given)
 
 
 class Checkpoint:

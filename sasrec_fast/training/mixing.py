@@ -64,7 +64,7 @@ class Mixing:
     def counts(self) -> Counts:
         log, train = self.split.log, self.split.train
         if log.times is not None and log.has_clock:
-            timed = Histories(log.histories.items, log.histories.offsets, {TIME: log.times})
+            timed = log.histories.with_columns(**{TIME: log.times})
             train = timed.known().head(train.lengths)
         if self.old and self.learnt is not None and self._lacks_old_events:
             return Counts.of(train.after(self.learnt), len(log.items), self.old.counts)

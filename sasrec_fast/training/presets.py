@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..data import Split
+from ..data import Histories, Log, Split
 from ..data.outliers import longest_ordinary, usual_length
+from ..data.types import AIMED, type_counts
 from ..errors import check_choice
 from ..spec.settings import SASREC_MODELS, Settings
 from ..spec.values import Code
@@ -64,6 +65,7 @@ _MANY_NEGATIVES = ("gbce", "sampled-softmax")
 _USUAL_NEGATIVES = 256  # for those losses, where the preset has fewer
 DENSE_FROM = 40  # targets a user
 REPEATS_COMMON_FROM = 0.1  # the share of targets that repeat an earlier item of the same user
+_MOST_TYPES = 32
 LAZY_FROM = 100_000  # items
 _LAZY_ITEMS_A_TARGET = 50  # of a step. An estimate of where dense Adam costs as much as the rest
 _AUTO_FLOPS = 16e12  # in all of training: a few minutes on 2 cores
@@ -109,7 +111,10 @@ def resolve(split: Split, preset: str = "auto", **overrides: Any) -> Settings:
     chosen = auto(shape) if preset == "auto" else PRESETS[preset]
     if model not in SASREC_MODELS:
         chosen = {"select": chosen.get("select", Settings.select)}
-    following = {"exclude_seen": shape.repeat_share < REPEATS_COMMON_FROM, **sample_sizes(split, preset)}
+    repeat_share = _aimed_repeat_share(split.train) if split.log.target_event else shape.repeat_share
+    following = {"exclude_seen": repeat_share < REPEATS_COMMON_FROM, **sample_sizes(split, preset)}
+    if model == "sasrec" and (aim := split.log.target_event):
+        following |= {"event_types": input_types(split.log), "aim": aim}
     if preset == "auto":
         following |= FOR_USE | {"user_events": shape.user_events}
     values = following | dict(learner_class(model).defaults) | chosen | {"preset": preset}
@@ -120,6 +125,20 @@ def resolve(split: Split, preset: str = "auto", **overrides: Any) -> Settings:
     if model == "sasrec":
         values.setdefault("lazy_adam", shape.items >= LAZY_FROM and values.get("loss") != "softmax")
     return settings_from(values)
+
+
+def input_types(log: Log) -> list[str]:
+    """The commonest, and the target."""
+    return [
+        name for place, name in enumerate(type_counts(log)) if place < _MOST_TYPES or name == log.target_event
+    ]
+
+
+def _aimed_repeat_share(train: Histories) -> float:
+    """Few events may repeat an item, and yet every purchase follow a view."""
+    repeats = np.ones(train.events, bool)
+    repeats[np.unique(train.pairs(), return_index=True)[1]] = False
+    return int(repeats[train.columns[AIMED]].sum()) / max(1, int(train.columns[AIMED].sum()))
 
 
 def with_code(overrides: Values) -> Values:

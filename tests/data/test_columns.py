@@ -7,7 +7,7 @@ from sasrec_fast.errors import InputError
 @pytest.mark.parametrize(
     ("content", "columns"),
     [
-        ("timestamp,visitorid,event,itemid\n5,1,view,2", ("visitorid", "itemid", "timestamp")),
+        ("timestamp,visitorid,event,itemid\n5,1,view,2", ("visitorid", "itemid", "timestamp", "event")),
         ("event_time,product_id,user_id,user_session\n5,1,2,3", ("user_id", "product_id", "event_time")),
         ("session_id;user_id;item_id\n1;NA;2\n1;NA;3\n2;7;3", ("session_id", "item_id", "row order")),
         ("user,user_id,item_name,sku\na,1,b,2", ("user_id", "sku", "row order")),

@@ -10,11 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from ...errors import InputError
+from ...spec.columns import TYPE
 from ..histories import Histories, blocks_of, offsets_of, starts_of_runs
 from ..ids import Ids
 from ..log import Log, Report
 from ..options import ReadOptions
 from ..storage import Storage
+from .attributes import DESCRIBING, Descriptions, Types
 from .coder import Coder
 from .formats import open_sources
 from .prefixes import Prefixes
@@ -25,6 +27,8 @@ from .source import Chunk, Ledger, Roles
 from .time_roles import TIMES
 from .times import CLOCK, DATE, TimeColumn
 from .values import WORDS, is_missing
+
+Filling = tuple[Iterator[np.ndarray], type]  # a column's blocks, and their type
 
 
 def read_events(data: Any, options: ReadOptions, storage: Storage, trained: Ids | None) -> Log:
@@ -37,7 +41,7 @@ def read_events(data: Any, options: ReadOptions, storage: Storage, trained: Ids 
         for source in chain([first], sources):
             parts += 1
             for chunk in source.chunks(same_roles(first, source, roles)):
-                events.add(prefixes.unfolded(chunk).spread())
+                events.add(prefixes.unfolded(events.without_descriptions(chunk)).spread())
     name, layout = (str(data), f"{parts} parts, {first.format}") if parts > 1 else (first.name, first.format)
     log = events.log(Report(name, layout, describe(first, roles)))
     pa.default_memory_pool().release_unused()
@@ -54,7 +58,14 @@ class Events:
             for role in TIMES
             if role in roles
         }
+        self.types = Types(roles["event"].name, storage) if "event" in roles else None
+        self.descriptions = {role: Descriptions() for role in DESCRIBING if role in roles}
         self.count = 0
+
+    def without_descriptions(self, chunk: Chunk) -> Chunk:
+        for role in self.descriptions.keys() & chunk.columns.keys():
+            self.descriptions[role].add(chunk.columns["item"], chunk.columns.pop(role))
+        return chunk
 
     def add(self, chunk: Chunk) -> None:
         chunk = self.sieve.events(chunk)
@@ -69,6 +80,8 @@ class Events:
             del chunk.columns[TIMES[1]]
         for role in chunk.columns.keys() & {*IDS, *TIMES}:
             (self.coders if role in IDS else self.moments)[role].add(chunk.columns[role])
+        if self.types:
+            self.types.add(chunk)
         self.count += len(chunk.numbers)
 
     def log(self, report: Report) -> Log:
@@ -85,12 +98,19 @@ class Events:
             moments.settle(report.source, self.ledger)
         users, user_rows = self.coders["user"].finish(0, self.ledger)
         items, item_rows = self.coders["item"].finish(1, self.ledger)
-        columns = [(item_rows[codes] for codes in self.coders["item"].codes), *map(iter, times)]
-        offsets, (rows, *keys) = self._by_user(self.coders["user"].codes, user_rows, len(users), columns)
+        columns: list[Filling] = [((item_rows[codes] for codes in self.coders["item"].codes), np.int32)]
+        columns += [(iter(self.types.codes), np.uint32)] if self.types else []
+        columns += [(iter(moments), np.int64) for moments in times]
+        offsets, filled = self._by_user(self.coders["user"].codes, user_rows, len(users), columns)
+        carried, keys = filled[: len(filled) - len(times)], filled[len(filled) - len(times) :]
         if keys:
-            tied = _sort_by_time(rows, keys, offsets, self.options.shuffle_ties) / self.count
+            tied = _sort_by_time(carried, keys, offsets, self.options.shuffle_ties) / self.count
             report = replace(report, time_unit=times[0].unit, time_scale=times[0].scale, tied_share=tied)
-        log = Log(Histories(rows, offsets), users, items, keys[0] if keys else None)
+        if self.types:
+            report = replace(report, event_types=tuple(sorted(self.types.names)))
+        histories = Histories(carried[0], offsets, {TYPE: carried[1]} if self.types else {})
+        texts = {role: found for role, each in self.descriptions.items() if (found := each.by_item(items))}
+        log = Log(histories, users, items, keys[0] if keys else None, descriptions=texts)
         return replace(log, report=replace(report, notes=(*self.ledger.notes, *self._notes(log))))
 
     def _notes(self, log: Log) -> Iterator[str]:
@@ -108,13 +128,13 @@ class Events:
             )
 
     def _by_user(
-        self, codes: Iterable[np.ndarray], rows: np.ndarray, users: int, columns: list[Iterator[np.ndarray]]
+        self, codes: Iterable[np.ndarray], rows: np.ndarray, users: int, columns: list[Filling]
     ) -> tuple[np.ndarray, list[np.ndarray]]:
         """A counting sort: offsets, and the columns with each user's events together, in their order."""
         lengths = np.zeros(users, np.int64)
         for block in codes:
             np.add.at(lengths, rows[block], 1)
-        outputs = [self.storage.array(self.count, np.int64 if n else np.int32) for n in range(len(columns))]
+        outputs = [self.storage.array(self.count, kind) for _, kind in columns]
         free = offsets_of(lengths)
         for block in codes:
             keys = rows[block].astype(np.int64) << 32 | np.arange(len(block))
@@ -124,12 +144,14 @@ class Events:
             counts = np.diff(starts, append=len(block))
             places = np.repeat(free[owners[starts]] - starts, counts) + np.arange(len(block))
             free[owners[starts]] += counts
-            for output, column in zip(outputs, columns, strict=True):
+            for output, (column, _) in zip(outputs, columns, strict=True):
                 output[places] = next(column)[order]
         return offsets_of(lengths), outputs
 
 
-def _sort_by_time(items: np.ndarray, keys: list[np.ndarray], offsets: np.ndarray, seed: int | None) -> int:
+def _sort_by_time(
+    carried: list[np.ndarray], keys: list[np.ndarray], offsets: np.ndarray, seed: int | None
+) -> int:
     """Sorts each history in place, stably. Returns how many events share their time with a neighbour."""
     random, tied = np.random.default_rng(seed or 0), 0
     for first, last in blocks_of(offsets):
@@ -139,7 +161,7 @@ def _sort_by_time(items: np.ndarray, keys: list[np.ndarray], offsets: np.ndarray
         if seed is not None or len(keys) > 1 or (same_user & (times[0][1:] < times[0][:-1])).any():
             shuffle = [] if seed is None else [random.random(len(owners))]
             order = np.lexsort([*shuffle, *reversed(times), owners])
-            for column in (items, *keys):
+            for column in (*carried, *keys):
                 column[events] = column[events][order]
         same = np.logical_and.reduce([same_user, *(time[1:] == time[:-1] for time in times)])
         tied += int(np.count_nonzero(np.r_[False, same] | np.r_[same, False]))

@@ -51,6 +51,10 @@ QUANTITY = (
     "(order|item|lineitem|product)(quantity|qty)|(quantity|qty)(ordered|sold)",
     "units|unitssold|menge|quantit[éeà]|cantidad|quantidade",
 )
+EVENT = ("event(type|name|action)?", "(action|interaction|behaviou?r|activity)(type|name)?", "type")
+# Of a log's own columns. They are stricter than an items file's, as a log also names people.
+OWN_TITLE = (f"(item|{_GOODS})(title|name)", "title", f"(item|{_GOODS})?desc(ription)?")
+OWN_CATEGORY = (f"(item|{_GOODS})?(category|categories|genres?)(name|code)?", f"(item|{_GOODS})?categoryid")
 GUEST_VISIT = (
     SESSION,
     f"(order|invoice|basket|cart|receipt){_ID}|order|invoice|basket|receipt",

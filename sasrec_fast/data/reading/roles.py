@@ -4,13 +4,15 @@ from ...errors import InputError
 from .. import dates
 from ..options import ReadOptions
 from . import names
+from .attributes import DESCRIBING
 from .names import USUAL_NAMES, called, named_column, only, refusal, usual_column
 from .source import Column, Ledger, Roles, Source, listing, simplified
 from .time_roles import TIMES, find_times, refuse_year_last
 from .values import MISSING
 
-_OPTIONAL = ("quantity", "guest", "history")  # a later part may lack these
+_OPTIONAL = ("quantity", "guest", "history", "event", *DESCRIBING)  # a later part may lack these
 _ROLES = ("user", "item", *TIMES, "rating", *_OPTIONAL)
+_USUAL_TYPES = 32  # a column with more values is taken for event types only if it is named
 
 Settled = dict[str, Column | None]  # None for a role that no column has
 
@@ -48,7 +50,7 @@ def same_roles(first: Source, part: Source, roles: Roles) -> Roles:
 
 
 def describe(source: Source, roles: Roles) -> dict[str, str]:
-    shown = {role: column.name for role, column in roles.items() if role != "guest"}
+    shown = {role: column.name for role, column in roles.items() if role not in ("guest", *DESCRIBING)}
     if not source.has_header:
         shown |= {role: f"column {name}" for role, name in shown.items() if name.isdigit()}
     time = ", then ".join(shown.pop(role) for role in TIMES if role in shown) or "row order"
@@ -90,11 +92,15 @@ def _by_name(source: Source, found: Settled, options: ReadOptions, ledger: Ledge
     if "time" not in found:
         found.update(zip(TIMES, find_times(source, free, ledger), strict=False))
     if "rating" not in found and options.min_rating is not None:
-        found["rating"] = usual_column(source, free, USUAL_NAMES["rating"], "rating")
+        ratings = [*free, *filter(None, [found.get("event")])]  # they may serve as types too
+        found["rating"] = usual_column(source, ratings, USUAL_NAMES["rating"], "rating")
     candidates = {
         "quantity": called(free, names.QUANTITY),
         "guest": [visit for visit in called(free, names.GUEST_VISIT) if _has_one_owner(visit, user)],
         "history": called(free, [f"({simplified(item.name)}|item)(list|seq)"]),
+        "event": [kind for kind in called(free, names.EVENT) if 0 < len(set(kind.present)) <= _USUAL_TYPES],
+        "title": called(free, names.OWN_TITLE),
+        "category": called(free, names.OWN_CATEGORY),
     }
     for role, columns in candidates.items():
         found.setdefault(role, columns[0] if columns else None)
