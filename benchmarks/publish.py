@@ -14,6 +14,7 @@ PARTS = {
     "sweep": ["benchmarks/test_shapes.py", "--full"],
     "scale": ["benchmarks/test_scale.py", "--full", "-k", "not lazy_adam"],
     "lazy": ["benchmarks/test_scale.py", "--full", "-k", "lazy_adam"],
+    "serving": ["benchmarks/test_serving.py"],
     "rectools": ["benchmarks/test_rectools.py"],
 }
 
@@ -43,7 +44,8 @@ def rectools_python(folder):
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 @click.option("--full", is_flag=True, help="Add the long cases, and time slow rivals on whole epochs.")
 @click.option("--rectools-env", type=Path, default=ROOT / ".venv-rectools", help="Made if it is absent.")
-def main(parts, full, rectools_env):
+@click.option("--release", type=Path, help="A built checkout of an earlier release, for the serving part.")
+def main(parts, full, rectools_env, release):
     rival = [f"--rectools={rectools_python(rectools_env.resolve())}"] if "rectools" in parts else []
     failed = []
     for part in parts or ["suite"]:
@@ -51,6 +53,7 @@ def main(parts, full, rectools_env):
             f"--results=benchmarks/results/{part}.json",
             *["--full"] * full,
             *rival * (part == "rectools"),
+            *([f"--release={release.resolve()}"] if release and part == "serving" else []),
         ]
         if call(
             sys.executable, "-m", "pytest", *PARTS[part], "--benchmark-only", "--benchmark-quiet", *options

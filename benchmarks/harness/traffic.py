@@ -15,17 +15,20 @@ from types import SimpleNamespace
 ROOT = Path(__file__).parents[2]
 
 
-def program(checkout, *words, **options):
-    """The command line of any checkout."""
-    command = [sys.executable, "-m", "sasrec_fast", *map(str, words)]
+def program(checkout, *words, without=(), **options):
+    """The command line of any checkout, as if the libraries in `without` were not installed."""
+    code = (
+        f"import sys; sys.modules.update(dict.fromkeys({without})); from sasrec_fast.cli import main; main()"
+    )
     environment = os.environ | {"PYTHONPATH": str(checkout)}
+    command = [sys.executable, "-c", code, *map(str, words)]
     return subprocess.Popen(command, cwd=checkout, env=environment, text=True, **options)
 
 
 @contextmanager
-def served(model, *words, checkout=ROOT):
+def served(model, *words, checkout=ROOT, without=()):
     start, pipes = time.perf_counter(), {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-    with program(checkout, "serve", model, "--port", 0, *words, **pipes) as process:
+    with program(checkout, "serve", model, "--port", 0, *words, without=without, **pipes) as process:
         try:
             port = next(int(found[1]) for line in process.stderr if (found := re.search(r"\.1:(\d+)$", line)))
             yield SimpleNamespace(port=port, pid=process.pid, start_seconds=time.perf_counter() - start)
