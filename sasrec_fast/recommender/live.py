@@ -71,6 +71,8 @@ class LiveModel:
         due = {part for part, stamp in stamps.items() if force or self._tried[part] != stamp == before[part]}
         if not due or (due == {"data"} and time.monotonic() < self._rested_at):
             return
+        if "model" in due and self._tried.get("data") != stamps.get("data"):
+            due.add("data")  # a log that grows without a pause would otherwise never be read
         self._tried = self._tried | {part: stamps[part] for part in due}
         # A log with new ids may have had to wait for its model, and a broken file must not hold up the rest.
         parts = [

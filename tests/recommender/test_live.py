@@ -95,3 +95,12 @@ def test_a_loaded_model_outlives_its_files(live, other, tmp_path):
     assert settled(live).recommend(HISTORY) == before and live.problems
     shutil.rmtree("model")
     assert settled(live).recommend(HISTORY) == before and "does not exist" in live.problems["model"]
+
+
+def test_a_log_that_never_pauses_is_read_with_the_next_model(live, other, tmp_path):
+    other.save("model")
+    for _ in range(2):
+        with (tmp_path / "log.csv").open("a") as log:
+            log.write("bob,flour\n")
+        live.refresh()
+    assert live.current.history_of("bob") == ["flour", "flour"]

@@ -49,6 +49,7 @@ def test_similar_and_rank_are_those_of_python(ask, model):
     assert ask("/similar", json=fields).json() == model.similar(**fields, warn=False).to_dict() | VERSION
     answer = ask("/rank", json={"user": "ann", "candidates": ["7", "?", "item 26", "007"]}).json()
     assert answer == model.rank(["item 1", "item 2"], ["7", "007"]).to_dict() | VERSION | {"unknown": ["?"]}
+    assert ask("/rank", json={"history": ["7"], "candidates": ["item 26"]}).json()["items"] == []
     assert "does not know the item '?'" in ask("/similar", json={"item": "?"}).json()["error"]
 
 
