@@ -35,7 +35,7 @@ IMPLEMENTED: Implemented = {
     **dict.fromkeys(["items", "dim", "heads", "blocks", "max_len", "ffn_dim", "dropout", "eps", "final_eps"]),
     **dict.fromkeys(["output_projection", "scale_embedding", "embedding_norm", "final_norm", "tied_output"]),
     **dict.fromkeys(["residuals", "dropout_sites", "negatives", "exclude_seen", "temperature", "columns"]),
-    **dict.fromkeys(["calibration", "beta1", "beta2", "weight_decay", "clip", "lazy"]),
+    **dict.fromkeys(["calibration", "beta1", "beta2", "weight_decay", "clip", "lazy", "muon"]),
     "wiring": ("paper", "pre", "post"),
     "activation": ("relu", "gelu"),
     "positions": ("learned", "sinusoidal", "none"),

@@ -179,6 +179,8 @@ class AdamSettings:
 
     With `lazy`, a row of an item table is left alone while its gradient is zero. With its next gradient it
     first makes up for the steps that it missed, at the rate and bias corrections of the step that does so.
+
+    With `muon` above 0, the blocks' matrices take Muon's move, not Adam's, at that multiple of the rate.
     """
 
     beta1: float = 0.9
@@ -187,12 +189,13 @@ class AdamSettings:
     weight_decay: float = 0.0
     clip: float = 0.0
     lazy: bool = False
+    muon: float = 0.0
 
     def __post_init__(self) -> None:
         check_types(self)
         check_real(self, "beta1", "beta2", below=1)
         check_real(self, "eps", positive=True)
-        check_real(self, "weight_decay", "clip")
+        check_real(self, "weight_decay", "clip", "muon")
 
 
 # What a back end may be asked to implement.

@@ -167,6 +167,32 @@ def test_adam(agree, options, variant, dim):
     agree(compute, weights, steps)
 
 
+@pytest.mark.parametrize(
+    ("dim", "ffn_dim", "projects"),
+    cases([(5, 3, True), (16, 16, False), (50, 20, True), (64, 200, True)], [(10, 18, True)]),
+)
+def test_muon(agree, dim, ffn_dim, projects):
+    config = config_of("1-block", dim=dim, ffn_dim=ffn_dim, output_projection=projects)
+    weights, settings = weights_of(config), AdamSettings(muon=5.0, weight_decay=0.5, clip=1.0)
+    size = sum(part.numel() for part in weights.dense(config))
+    steps = [(torch.randn(size) * scale).requires_grad_() for scale in (0, 1, math.nan, 1e-3)]
+
+    def compute(backend, weights, steps):
+        adam = backend.adam(weights, config, settings)
+        for step, dense in enumerate(map(torch.Tensor.detach, steps)):
+            gradients = Gradients(1.0, dense, dense.new_zeros(0).int(), dense.new_zeros(0, dim))
+            assert adam.apply(gradients, 0.01, step) == (step != 2)
+        return weights, state_of(adam)
+
+    agree(compute, weights, steps)
+
+
+@small
+def test_steps_with_muon(agree):
+    config = config_of("1-block", activation="gelu")
+    agree(trained, *training_inputs(config, settings_of(muon=2.0), [20, 20, 9, 20, 16, 20], batch_size=3))
+
+
 @pytest.mark.parametrize(("beta1", "beta2"), cases([(0.9, 0.98), (0.5, 0.5), (0.0, 0.0)], [(0.9, 0.98)]))
 def test_a_lazy_row_is_where_dense_adam_has_it_whenever_it_is_touched(any_subject, beta1, beta2):
     """Late in training, where the bias corrections no longer change. Past 2^24, a float could not count."""

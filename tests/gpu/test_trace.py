@@ -29,11 +29,11 @@ class Operators(TorchDispatchMode):
         return operator(*arguments, **options or {})
 
 
-def stepper_on_meta(objective, items=3416, lazy=False):
+def stepper_on_meta(objective, items=3416, lazy=False, muon=0.0):
     config = SASRecConfig(items)
     with torch.device("meta"):
         weights = SASRec(config).weights()
-    settings = StepSettings(objective=objective, adam=AdamSettings(lazy=lazy), precision="bf16")
+    settings = StepSettings(objective=objective, adam=AdamSettings(lazy=lazy, muon=muon), precision="bf16")
     return TritonBackend(checks=False).stepper(weights, config, settings, EVENTS)
 
 
@@ -76,6 +76,12 @@ def test_two_steps_in_a_bucket_are_the_same_few_launches(objective, items, lazy,
     assert operators == ["aten.index_select.out"]
     assert len(operators) + len(kernels) == count <= 30
     assert trace(stepper, plan_of(97, 5, 0.002)) == (operators, kernels)
+
+
+def test_muon_adds_a_few_launches_that_never_wait_for_the_host():
+    stepper = stepper_on_meta(Objective(), muon=5.0)
+    operators, kernels = trace(stepper, plan_of(110, 0, 0.001))
+    assert len(operators) <= 35 and trace(stepper, plan_of(97, 5, 0.002)) == (operators, kernels)
 
 
 def test_a_larger_step_gets_a_larger_bucket():

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cmath>
+#include <tuple>
 
 #include "checks.h"
 #include "functions.h"
+#include "muon.h"
 #include "parallel.h"
 
 namespace sasrec {
@@ -12,7 +14,11 @@ namespace sasrec {
 struct AdamSettings {
   double beta1, beta2, eps, weight_decay, clip, fade;
   bool lazy;
+  MuonSettings muon;
 };
+
+// How many of Muon's matrices a tensor holds (0 leaves it to Adam), their rows and columns, and their gain.
+using MuonShape = std::tuple<int, int, int, double>;
 
 class Adam {
   static constexpr Index PIECE = 1 << 14;  // numbers in one task
@@ -22,6 +28,13 @@ class Adam {
     float* values;
     Index offset, size;
     bool decays;
+  };
+
+  struct MuonMatrix {
+    float* values;
+    Index offset;
+    int rows, columns;
+    double gain;
   };
 
   // What a lazy row's missed steps come to: three factors, and how many more moves its momentum had in it.
@@ -58,6 +71,7 @@ class Adam {
 
   AdamSettings settings;
   std::vector<Piece> pieces;
+  std::vector<MuonMatrix> matrices;
   std::vector<Out> tables;
   float *dense_moments, *table_moments;
   int32_t* row_steps;
@@ -65,12 +79,24 @@ class Adam {
   int dim;
 
  public:
-  Adam(const std::vector<Out>& dense, const std::vector<bool>& decays, const std::vector<Out>& item_tables,
-       int width, Out dense_state, Out table_state, Array<int32_t> steps, AdamSettings how)
+  Adam(const std::vector<Out>& dense, const std::vector<bool>& decays, const std::vector<MuonShape>& shapes,
+       const std::vector<Out>& item_tables, int width, Out dense_state, Out table_state, Array<int32_t> steps,
+       AdamSettings how)
       : settings(how), tables(item_tables), dim(width) {
-    require(dense.size() == decays.size() && !tables.empty() && dim > 0 && tables[0].size >= dim,
+    require(dense.size() == decays.size() && dense.size() == shapes.size() && !tables.empty() && dim > 0 &&
+                tables[0].size >= dim,
             "Adam's parameters");
     for (size_t i = 0; i < dense.size(); dense_size += dense[i++].size) {
+      const auto [stacked, rows, columns, gain] = shapes[i];
+      if (stacked) {
+        const Index size = Index(rows) * columns;
+        require(stacked > 0 && rows > 0 && columns > 0 && dense[i].size % stacked == 0 &&
+                    dense[i].size / stacked == size,
+                "a matrix's shape");
+        for (Index first = 0; first < dense[i].size; first += size)
+          matrices.push_back({dense[i].data + first, dense_size + first, rows, columns, gain});
+        continue;
+      }
       for (Index first = 0; first < dense[i].size; first += PIECE) {
         pieces.push_back(
             {dense[i].data + first, dense_size + first, std::min(PIECE, dense[i].size - first), decays[i]});
@@ -108,7 +134,10 @@ class Adam {
     // A multiple of 16 rows starts on a cache line at any width.
     const Index band = divide_up(PIECE, 16 * dim) * 16, bands = divide_up(table_rows, band);
     const Index table_tasks = settings.lazy ? divide_up(rows.size, band) : bands * Index(tables.size());
-    parallel_for(table_tasks + Index(pieces.size()), threads, [&](Index task) {
+    const Index matrix_tasks = Index(matrices.size());  // the longest, so they start first
+    parallel_for(matrix_tasks + table_tasks + Index(pieces.size()), threads, [&](Index task) {
+      if (task < matrix_tasks) return update_matrix(update, matrices[task], dense, rate);
+      task -= matrix_tasks;
       if (task >= table_tasks) {
         const Piece& piece = pieces[task - table_tasks];
         Update own = update;
@@ -151,6 +180,19 @@ class Adam {
     double total = 0;
     for (const double sum : sums) total += sum;
     return total;
+  }
+
+  void update_matrix(const Update u, const MuonMatrix& matrix, In dense, double rate) const {
+    float *const means = dense_moments + matrix.offset, *const values = matrix.values;
+    const float* const gradient = dense.data + matrix.offset;
+    Orthogonaliser direction(matrix.rows, matrix.columns);
+    direction.for_numbers([=](Index i, float& ahead) {
+      const float g = gradient[i] * u.gradient_scale, mean = means[i] + (g - means[i]) * u.mean_rate;
+      means[i] = mean, ahead = mean + (g - mean) * u.mean_rate;
+    });
+    direction.run(settings.muon);
+    const float size = float(rate * settings.muon.rate_factor * matrix.gain);
+    direction.for_numbers([=](Index i, float move) { values[i] = values[i] * u.kept - move * size; });
   }
 
   // Every row of a band. The few with a gradient are copied into zeros, so that the update is one flat loop.

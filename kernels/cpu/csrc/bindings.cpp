@@ -321,10 +321,18 @@ void bind_training(nb::module_& m) {
           "__init__",
           [](Adam* self, const std::vector<Out>& dense, const std::vector<Out>& tables, Out dense_moments,
              Out table_moments, Array<int32_t> row_steps, const std::vector<bool>& decays, int dim,
-             const std::array<double, 5>& numbers, double fade, bool lazy) {
+             const std::array<double, 5>& numbers, double fade, bool lazy,
+             const std::vector<MuonShape>& shapes, const std::array<double, 5>& muon, int rounds) {
             const auto [beta1, beta2, eps, weight_decay, clip] = numbers;
-            new (self) Adam(dense, decays, tables, dim, dense_moments, table_moments, row_steps,
-                            {beta1, beta2, eps, weight_decay, clip, fade, lazy});
+            new (self) Adam(dense, decays, shapes, tables, dim, dense_moments, table_moments, row_steps,
+                            {beta1,
+                             beta2,
+                             eps,
+                             weight_decay,
+                             clip,
+                             fade,
+                             lazy,
+                             {muon[0], muon[1], muon[2], muon[3], muon[4], rounds}});
           },
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>(),
           nb::keep_alive<1, 6>())

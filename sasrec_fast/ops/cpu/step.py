@@ -9,6 +9,7 @@ from torch import Tensor
 from ...kernels.cpu.arrays import NO_IDS, NO_ROWS, GradientBuffers, floats, ids, ragged
 from ...kernels.cpu.loader import native
 from ...spec.config import AdamSettings, SASRecConfig
+from ..definition import muon
 from ..definition.adam import Adam, Gradients, momentum_fade
 from ..step import Plan, Share, Stepper
 from ..weights import Weights
@@ -21,6 +22,7 @@ class CpuAdam(Adam):
         super().__init__(weights, config, settings)
         dense, tables = self.dense, self.tables
         state = self.dense_moments, self.table_moments, self.row_steps
+        shapes = [(*each, each.gain) if each else (0, 0, 0, 0.0) for each in self.matrices]
 
         def kernel() -> Any:  # holds no `self`: a cycle would keep the moments until the collector runs
             # numpy() itself, which never copies: the kernel must write to the parameters, or refuse them.
@@ -33,6 +35,9 @@ class CpuAdam(Adam):
                 (settings.beta1, settings.beta2, settings.eps, settings.weight_decay, settings.clip),
                 momentum_fade(settings),
                 settings.lazy,
+                shapes,
+                (settings.muon, *muon.POLYNOMIAL, muon.SMALLEST_NORM),
+                muon.ROUNDS,
             )
 
         self.kernel = arguments.Borrower([*dense, *tables, *state], kernel)

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...errors import InputError
 from ...spec.config import AdamSettings, SASRecConfig
 from ..weights import Weights
+from .muon import BlockMatrices, block_matrices, orthogonalised
 
 
 class Gradients(NamedTuple):
@@ -30,8 +31,9 @@ class Adam:
         self.settings = settings
         self.dense = [tensor.detach() for tensor in weights.dense(config)]
         self.tables = [tensor.detach() for tensor in weights.items.trained()]
+        self.matrices = [each if settings.muon else None for each in block_matrices(weights, config)]
         like, rows = self.tables[0], weights.items.size
-        # Index 0 is the gradient's running mean, index 1 its square's.
+        # Index 0 is the gradient's running mean, index 1 its square's, which Muon does not read.
         self.dense_moments = like.new_zeros(2, sum(tensor.numel() for tensor in self.dense))
         self.table_moments = like.new_zeros(2, rows, like.shape[1])
         # How many steps each row of a lazy table is up to date with.
@@ -55,11 +57,19 @@ class Adam:
             return False
         scale = self.settings.clip / norm if 0 < self.settings.clip < norm else 1.0
         sizes = [tensor.numel() for tensor in self.dense]
-        pieces = zip(
-            self.dense, gradients.dense.split(sizes), self.dense_moments.split(sizes, 1), strict=True
-        )
-        for tensor, gradient, moments in pieces:
-            self._update(tensor, gradient.view_as(tensor) * scale, moments.view(2, *tensor.shape), rate, step)
+        for tensor, matrices, gradient, moments in zip(
+            self.dense,
+            self.matrices,
+            gradients.dense.split(sizes),
+            self.dense_moments.split(sizes, 1),
+            strict=True,
+        ):
+            if matrices:
+                self._update_matrices(tensor, matrices, gradient * scale, moments[0], rate)
+            else:
+                self._update(
+                    tensor, gradient.view_as(tensor) * scale, moments.view(2, *tensor.shape), rate, step
+                )
         size = self.tables[0].shape[0]
         for index, (table, moments) in enumerate(
             zip(self.tables, self.table_moments.split(size, 1), strict=True)
@@ -83,6 +93,14 @@ class Adam:
         if tensor.ndim > 1:
             tensor.mul_(1 - rate * settings.weight_decay)
         self._move(tensor, mean, square, rate, step)
+
+    def _update_matrices(
+        self, tensor: Tensor, matrices: BlockMatrices, gradient: Tensor, mean: Tensor, rate: float
+    ) -> None:
+        settings = self.settings
+        ahead = mean.lerp_(gradient, 1 - settings.beta1).lerp(gradient, 1 - settings.beta1)  # Nesterov's
+        move = orthogonalised(ahead.view(matrices)).reshape_as(tensor)
+        tensor.mul_(1 - rate * settings.weight_decay).sub_(move, alpha=rate * settings.muon * matrices.gain)
 
     def _catch_up(self, rows: Tensor, moments: Tensor, missed: Tensor, rate: float, step: int) -> None:
         """What `missed` updates with no gradient would have done, at this step's rate and corrections."""

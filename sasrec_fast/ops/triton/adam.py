@@ -12,6 +12,7 @@ from ...spec.config import AdamSettings, SASRecConfig
 from ..definition.adam import Adam, Gradients, momentum_fade
 from ..items import ItemTable
 from ..weights import Weights
+from .muon import MuonUpdate
 
 
 def padded_width(size: int) -> int:
@@ -52,8 +53,9 @@ class TritonAdam(Adam):
             self.tables, like.new_zeros(self.table_moments.shape[1:]), self.table_moments, self.row_steps,
         )  # fmt: skip
         fades = (settings.beta1, settings.beta2, momentum_fade(settings))
-        self.update = Update(
-            self.state, fades, settings.eps, settings.weight_decay, settings.clip, settings.lazy
+        update = Update(self.state, fades, settings.eps, settings.weight_decay, settings.clip, settings.lazy)
+        self.update = (
+            MuonUpdate(update, settings, self.dense, self.matrices) if any(self.matrices) else update
         )
         self.progress = Progress.of(1, like.device)
 

@@ -67,7 +67,8 @@ class StepVariant:
         # A large epsilon makes the update smooth in the gradient; a small temperature would magnify rounding.
         objective = replace(objective, temperature=max(objective.temperature, 0.5))
         # Under a small clip the update would be lost in the weights' own rounding.
-        adam = replace(settings.adam, eps=0.1, clip=float(settings.adam.clip > 0))
+        # Muon has no kernel to check, and would magnify the rounding of so small a batch's gradient.
+        adam = replace(settings.adam, eps=0.1, clip=float(settings.adam.clip > 0), muon=0.0)
         small = StepSettings(objective=objective, adam=adam, precision=settings.precision)
         # An output table's gradient follows the input table's, whose rows thus decide its alignment.
         items = 1 if config.tied_output else 4 + config.items % 4
