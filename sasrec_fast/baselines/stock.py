@@ -21,7 +21,7 @@ from .losses import StockLoss
 
 LOSS_SETTINGS = ("loss", "negatives", "sampling", "sharing", "temperature", "calibration")
 ADAM_SETTINGS = ("beta1", "beta2", "adam_eps", "weight_decay", "clip", "precision")
-_OPTIONAL_SETTINGS = (*NETWORK_SETTINGS, *LOSS_SETTINGS, *ADAM_SETTINGS, "lazy_adam", "windows")
+_OPTIONAL_SETTINGS = (*NETWORK_SETTINGS, *LOSS_SETTINGS, *ADAM_SETTINGS, "lazy_adam", "muon", "windows")
 
 
 class Baseline(Learner):

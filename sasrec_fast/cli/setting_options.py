@@ -29,6 +29,7 @@ _HELP = {
     "model": "A baseline takes its own paper's settings.  [default: sasrec]",
     "seed": "Fixes first weights, order, dropout and negatives.  [default: 0]",
     "epochs": "The most epochs to train.",
+    "time_limit": "Fit training and validation into this many seconds, by a shorter schedule.",
     "patience": "Stop after this many epochs with no gain on validation; 0 never stops early.",
     "eval_every": "Epochs between validations; 0 never evaluates.",
     "select": "The protocol whose validation NDCG@10 chooses the epoch.",
@@ -73,6 +74,8 @@ def _option(name: str, text: str) -> Any:
         return click.option("--loss", metavar=f"[{'|'.join(LOSSES)}]", help=text)
     if kind is str and name not in _CHOICES:
         return click.option(f"--{flag}", name, metavar="NAME", help=text)
+    if name == "time_limit":
+        return click.option("--time-limit", type=float, metavar="SECONDS", help=text)
     parser = click.Choice(_CHOICES[name]) if name in _CHOICES else float if kind is float else int
     return click.option(f"--{flag}", name, type=parser, help=text)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -17,6 +17,7 @@ from .model import Model
 
 # A trained model is near a good optimum, which the rate that trained it from nothing would leave.
 _CONTINUED_LR_FACTOR = 0.25
+_FULL_REFIT_FROM = 0.05  # of events held out. With fewer, the full rate forgets more than it learns
 _FIXED_BY_WEIGHTS = (
     "model",
     "block",
@@ -25,7 +26,8 @@ _FIXED_BY_WEIGHTS = (
     "times",
     *(name for name in NETWORK_SETTINGS if not name.startswith("dropout")),
 )
-_FREE_ON_RESUME = ("epochs", "patience", *MACHINE_SETTINGS)
+RUN_LENGTH = ("epochs", "patience", "time_limit")
+_FREE_ON_RESUME = (*RUN_LENGTH, *MACHINE_SETTINGS)
 
 
 def inherited_values(model: Model, preset: str | None) -> dict[str, Any] | None:
@@ -71,10 +73,31 @@ def resumed_settings(stored: dict[str, Any], preset: str | None, overrides: dict
     return settings_from(stored | overrides)
 
 
-def refit_settings(settings: Settings, best_epoch: int) -> Settings:
-    """A short run of its own, whose rate rises and falls again."""
-    epochs = math.ceil(settings.refit_share * best_epoch)
-    return settings.changed(epochs=epochs, warmup=0.1, schedule="linear", seed=_next_seed(settings.seed))
+def refit_settings(settings: Settings, best_epoch: int, split: Split) -> Settings:
+    """A short run of its own, whose rate rises and falls again. With little to learn, it rises less."""
+    new_share = 1 - split.train.events / split.log.histories.events
+    return settings.changed(
+        epochs=math.ceil(settings.refit_share * best_epoch),
+        lr_factor=settings.lr_factor * min(1.0, max(_CONTINUED_LR_FACTOR, new_share / _FULL_REFIT_FROM)),
+        warmup=0.1,
+        schedule="linear",
+        seed=_next_seed(settings.seed),
+    )
+
+
+class TimeShares(NamedTuple):
+    """The parts of a time limit that go to a run's stages."""
+
+    rehearsal: float
+    first: float
+    refit: float
+
+    @classmethod
+    def of(cls, settings: Settings, split: Split, has_first: bool) -> "TimeShares":
+        rehearses = settings.signals != "none" and not len(split.validation)
+        refit = (settings.refit_share or 1) if has_first else 1
+        lengths = rehearses / 3, has_first, settings.refit * refit
+        return cls(*(length / sum(lengths) for length in lengths))
 
 
 def recent_events(split: Split, max_len: int) -> Histories:

@@ -34,6 +34,8 @@ from ..training.models import make_learner
 from ..training.outcome import DivergedError
 from .adding import with_described
 from .continuing import (
+    RUN_LENGTH,
+    TimeShares,
     continued_settings,
     inherit_weights,
     inherited_values,
@@ -123,7 +125,7 @@ class Fitting:
         elif finished and self._has_made(finished):
             before = finished.learner.settings
             self.settings = resumed_settings(before.to_dict(), self.preset, self.overrides)
-            if (self.settings.epochs, self.settings.patience) == (before.epochs, before.patience):
+            if all(getattr(self.settings, name) == getattr(before, name) for name in RUN_LENGTH):
                 warnings.warn(f"{self.out} is finished: there is nothing to resume", stacklevel=4)
                 self.model = finished
                 return False
@@ -224,15 +226,17 @@ class Fitting:
         first_weights = self.old.learner.network.state_dict() if self.old else {}
         measured: State = {}
         fits_mixer = settings.signals == "auto" and len(split.validation)
+        has_first = bool(not settings.refit or self._is_measured() or fits_mixer)
+        self.shares = shares = TimeShares.of(settings, split, has_first)
         if workspace and self.resuming and (selection := workspace.selection()):
             report, epochs, measured = selection["report"], selection["epochs"], workspace.measured_weights()
             if report["data"]["fingerprint"] != fingerprint(split):
                 raise InputError("the unfinished run had other data. Leave --resume out to start again")
-        elif settings.refit and not (self._is_measured() or fits_mixer):
+        elif not has_first:
             report, epochs = {}, []
         else:
             mixing = self._mixing(split, self._rehearsed_mixer(first_weights))
-            first = self._stage(mixing, settings, first_weights, refit=False)
+            first = self._stage(mixing, settings, first_weights, shares.first, refit=False)
             first.report["baselines"] = mixing.baselines(settings, self.team, first.learner.warm)
             first.report["popularity"] = first.report["baselines"].get("popularity")
             if not settings.refit:
@@ -248,13 +252,13 @@ class Fitting:
         whole = self._mixing(split.refit(), mixer)
         if measured and settings.refit_share:
             short, recent = (
-                refit_settings(settings, report["best_epoch"]),
+                refit_settings(settings, report["best_epoch"], split),
                 recent_events(split, settings.max_len),
             )
-            final = self._stage(whole, short, weights, refit=True, train=recent)
+            final = self._stage(whole, short, weights, shares.refit, refit=True, train=recent)
         else:
             final = self._stage(
-                whole, settings, first_weights, refit=True, last_epoch=report.get("best_epoch")
+                whole, settings, first_weights, shares.refit, refit=True, last_epoch=report.get("best_epoch")
             )
         refit = {key: final.report[key] for key in ("epochs", "loss", "train_seconds")}
         data = (report or final.report)["data"] | {"fingerprint": fingerprint(split)}
@@ -280,8 +284,10 @@ class Fitting:
         rehearsal = copy(self)
         rehearsal.callbacks, rehearsal.workspace = (), None
         short = settings.changed(epochs=-(-settings.epochs // 3), eval_every=0)
-        signals = rehearsal._stage(Mixing(inner), short, first_weights, refit=False).learner.signals
-        return signals.mixer if signals else None
+        learner = rehearsal._stage(
+            Mixing(inner), short, first_weights, self.shares.rehearsal, refit=False
+        ).learner
+        return learner.signals.mixer if learner.signals else None
 
     def _mixing(self, split: Split, mixer: Mixer | None = None) -> Mixing:
         return Mixing(split, self.old.learner.signals if self.old else None, self.learnt, mixer)
@@ -291,6 +297,7 @@ class Fitting:
         mixing: Mixing,
         settings: Settings,
         weights: State,
+        time_share: float,
         *,
         refit: bool,
         last_epoch: int | None = None,
@@ -316,6 +323,8 @@ class Fitting:
                 last_epoch=last_epoch,
                 mixing=mixing,
                 guidance=guidance,
+                inherited=bool(weights),
+                time_share=time_share,
             )
             diverged = None
         except DivergedError as error:

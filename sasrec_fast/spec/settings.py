@@ -13,6 +13,7 @@ SASREC_MODELS = ("sasrec", "reference")
 COUNTING_MODELS = ("popularity", "recent-popularity", "own-history", "transitions")
 MODELS = (*SASREC_MODELS, "gru4rec", "gru", "caser", *COUNTING_MODELS)
 FEATURES = SIGNALS = ("auto", "none")
+INITS = ("xavier", "transitions")
 SCHEDULES = ("constant", "linear", "cosine")
 PROTOCOLS = ("full", "sampled")
 TEST_SAMPLINGS = ("uniform", "popularity")
@@ -53,9 +54,12 @@ class Settings(Architecture):
     weight_decay: float = AdamSettings.weight_decay
     clip: float = AdamSettings.clip
     lazy_adam: bool = AdamSettings.lazy
+    muon: float = AdamSettings.muon
 
     batch_size: int = 128
     epochs: int = 200
+    time_limit: float = 0.0  # seconds for all training and validation; 0 is none
+    init: str = "xavier"  # `transitions` starts item rows from a factorisation of their counts
     windows: bool = False  # train on all of a long history, not only on its last `max_len` events
     user_events: int = 0  # train on at most this many of a user's newest events; 0 is all
     average: int = 0  # keep a running mean of the weights over about this many epochs; 0 is off
@@ -98,6 +102,7 @@ class Settings(Architecture):
         if self.columns() and self.model != "sasrec":
             raise InputError(f"a {self.model} model reads neither times nor event types")
         check_choice("features", self.features, FEATURES)
+        check_choice("init", self.init, INITS)
         check_choice("schedule", self.schedule, SCHEDULES)
         check_choice("protocol", self.select, PROTOCOLS)
         check_choice("back end", self.backend, BACKENDS)
@@ -108,6 +113,7 @@ class Settings(Architecture):
         check_between(self, "seed", most=2**63 - 1)
         check_between(self, "warmup", "refit_share", most=1)
         check_real(self, "lr", "lr_factor", positive=True)
+        check_real(self, "time_limit")
         self.adam()
         if (self.block or self.own_loss) and self.model != "sasrec":
             raise InputError(f"only a sasrec model takes a block or a loss of your own, not {self.model}")

@@ -63,7 +63,7 @@ class Lab:
     def job(self, model: str, **changes: Any) -> Job:
         """One of `LABELS`. A rival has its own paper's settings, at the base's width."""
         if model in ("reference", "tuned"):
-            settings = self.base.changed(model="reference", lazy_adam=False)
+            settings = self.base.changed(model="reference", lazy_adam=False, muon=0.0)
         elif model in ("sasrec", "markov"):
             settings = self.base.changed(**(MARKOV if model == "markov" else {}))
         else:

@@ -33,6 +33,7 @@ class Progress:
     step: int = 0
     train_seconds: float = 0.0
     eval_seconds: float = 0.0
+    init_seconds: float = 0.0  # the part of `train_seconds` that went into the first weights
     best_epoch: int = 0
     best_score: float = -1.0
 

@@ -17,18 +17,20 @@ from ..errors import InputError
 from ..evaluation.evaluator import Evaluator, evaluate
 from ..evaluation.metrics import Evaluation
 from ..model.learner import Learner, Processes
+from ..model.parameters import SASRecParameters
 from ..signals.rules import RULES
 from ..spec.settings import COUNTING_MODELS
 from .checkpoint import Checkpoint, Progress, State, fingerprint
 from .distributed import check_agreement
 from .events import Callback, Epoch, Event, Started, Steps
+from .first_weights import start_from_transitions
 from .guidance import Guidance
 from .interrupts import deferred_interrupt
 from .mixing import Mixing
 from .models import all_finite, stock_modes
 from .outcome import DivergedError, Outcome
 from .randomness import own_randomness, seed_generators
-from .schedule import epoch_rates
+from .schedule import TimeLimit, epoch_rates
 
 _PIECE_SECONDS = 0.5
 _SPARE_COPY_BYTES = 64 << 20  # a larger model goes without the copy that a divergence falls back on
@@ -44,25 +46,30 @@ def train(
     last_epoch: int | None = None,
     mixing: Mixing | None = None,
     guidance: Guidance | None = None,
+    inherited: bool = False,
+    time_share: float = 1.0,
 ) -> Outcome:
     """Leaves the weights of the best epoch on validation in the learner, adds signals, and scores test once.
 
-    `last_epoch` stops short without changing the schedule.
+    `last_epoch` stops short without changing the schedule. `inherited` weights are trained as they are,
+    whatever `init` says. The run takes `time_share` of the time limit.
     """
     if learner.warm is None:
         learner.warm = split.train.item_counts(learner.items) > 0
-    run = _Run(learner, split, callbacks, team, checkpoint, last_epoch or learner.settings.epochs, guidance)
+    settings, mixing = learner.settings, mixing or Mixing(split)
+    limit = TimeLimit(settings.time_limit * time_share) if settings.time_limit else None
+    run = _Run(learner, split, callbacks, team, checkpoint, last_epoch or settings.epochs, guidance, limit)
     try:
         with (
             own_randomness(learner.device),
             stock_modes(),
             deferred_interrupt(checkpoint is not None) as interrupt,
         ):
-            stopped = run.train(interrupt)
+            stopped = run.train(interrupt, None if inherited else mixing)
     finally:
         learner.end()
         learner.network.eval()
-    return run.finish(stopped, mixing or Mixing(split))
+    return run.finish(stopped, mixing)
 
 
 class _Run:
@@ -75,9 +82,10 @@ class _Run:
         checkpoint: Checkpoint | None,
         last_epoch: int,
         guidance: Guidance | None,
+        limit: TimeLimit | None,
     ) -> None:
         self.learner, self.split, self.callbacks, self.team = learner, split, callbacks, team
-        self.checkpoint, self.last_epoch, self.guidance = checkpoint, last_epoch, guidance
+        self.checkpoint, self.last_epoch, self.guidance, self.limit = checkpoint, last_epoch, guidance, limit
         self.settings = settings = learner.settings
         self.progress = Progress()
         self.weights: State = learner.network.state_dict()  # shares the network's memory
@@ -94,7 +102,7 @@ class _Run:
                 self.validation, protocols=[settings.select], team=team, coverage=False
             )
 
-    def train(self, interrupt: threading.Event) -> str:
+    def train(self, interrupt: threading.Event, fresh: Mixing | None) -> str:
         train, most = self.split.train, self.settings.user_events
         self.learner.begin(train.tail(most) if most else train, self.team)
         self.resume()
@@ -103,22 +111,38 @@ class _Run:
             facts = {"data": fingerprint(self.split), "settings": settings, "checkpoint": self.progress.step}
             check_agreement(self.team, facts)
         self.tell(self.started())
-        progress = self.progress
-        if (
-            self.guidance and not progress.step
-        ):  # it adds to the first rows, so comes after all that sets them
-            self.guidance.start()
+        progress, planned = self.progress, self.last_epoch
+        if not progress.step:
+            self.start_weights(fresh)
         while len(progress.epochs) < self.last_epoch:
             if self.patience_spent():
                 return "patience"
             if not self.run_epoch(interrupt):
                 return "divergence"
+            if self.out_of_time():
+                self.last_epoch = len(progress.epochs) + 1
             self.close_epoch()
             if len(progress.epochs) < self.last_epoch:
                 self.pause(interrupt, epoch_ended=True)
             if self.tell(progress.epochs[-1]):
                 return "callback"
-        return "epochs"
+        return "epochs" if self.last_epoch == planned else "time"
+
+    def start_weights(self, fresh: Mixing | None) -> None:
+        network, progress, started = self.learner.network, self.progress, time.perf_counter()
+        if fresh and self.settings.init == "transitions" and isinstance(network, SASRecParameters):
+            start_from_transitions(network, fresh.counts, self.settings.seed, self.team)
+            progress.train_seconds = progress.init_seconds = time.perf_counter() - started
+        if self.guidance:  # it adds to the first rows, so comes after all that sets them
+            self.guidance.start()
+
+    def out_of_time(self) -> bool:
+        """Reads the clock, which a checkpoint keeps, and which is the slowest rank's."""
+        if self.limit is None:
+            return False
+        spent = self.progress.train_seconds - self.progress.init_seconds + self.progress.eval_seconds
+        self.limit.spent = self.largest(int(1e6 * spent)) / 1e6
+        return self.limit.reached
 
     def run_epoch(self, interrupt: threading.Event) -> bool:
         """The epoch's remaining steps, in pieces whose size changes no result. False on a divergence."""
@@ -130,6 +154,13 @@ class _Run:
         first = _copy(self.weights) if progress.best_score <= 0 and self.size <= _SPARE_COPY_BYTES else {}
         progress.train_seconds += time.perf_counter() - started
         while (done := len(progress.losses)) < len(rates):
+            if self.out_of_time() and done:
+                break
+            if self.limit:
+                timely = self.limit.rates(
+                    self.settings, epoch, len(rates), slice(done, done + self.piece_steps)
+                )
+                rates[done : done + len(timely)], self.piece_steps = timely, len(timely)
             started = time.perf_counter()
             learner.network.train()
             losses = self.run_piece(done, rates)
@@ -144,6 +175,8 @@ class _Run:
             progress.losses += losses
             affordable = self.largest(int(_PIECE_SECONDS * len(losses) / seconds))
             self.piece_steps = max(1, min(8 * self.piece_steps, affordable))
+            if self.limit:
+                self.limit.step_seconds = self.largest(int(1e6 * seconds / len(losses))) / 1e6
             self.tell(Steps(epoch, len(progress.losses), len(rates), math.fsum(losses) / len(losses)))
             if len(progress.losses) < len(rates):
                 self.pause(interrupt, epoch_ended=False)

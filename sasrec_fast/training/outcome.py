@@ -15,7 +15,7 @@ class Outcome:
     backend: str
     epochs: list[Epoch]
     best_epoch: int  # whose weights were kept: the last, where there was no validation
-    stopped: str  # by what: "epochs", "patience", "callback" or "divergence"
+    stopped: str  # by what: "epochs", "patience", "time", "callback" or "divergence"
     train_seconds: float
     eval_seconds: float
     short_users: int

@@ -1,5 +1,6 @@
 """Named settings, and the choices that follow from a log's shape."""
 
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,16 +30,20 @@ _SOFTMAX: Values = {
     "patience": 0,
     "eval_every": 5,
 }
-_DENSE: Values = _SOFTMAX | {
-    "dim": 64,
+_QUICK_START: Values = {"init": "transitions", "sampling": "popularity", "negatives": 512}
+_DENSE: Values = (_SOFTMAX | _QUICK_START) | {
+    "dim": 128,
     "blocks": 2,
     "ffn_dim": 256,
     "activation": "gelu",
-    "max_len": 200,
+    "max_len": 100,
     "dropout": 0.15,
-    "batch_size": 32,
-    "lr": 4e-3,
-    "epochs": 45,
+    "temperature": 0.05,
+    "batch_size": 48,
+    "lr": 2e-3,
+    "muon": 10.0,
+    "weight_decay": 0.3,
+    "epochs": 10,
 }
 _SPARSE: Values = _SOFTMAX | {
     "dim": 128,
@@ -51,6 +56,18 @@ _SPARSE: Values = _SOFTMAX | {
     "weight_decay": 0.1,
     "epochs": 20,
 }
+# `auto` stops where signals would hide any further gain of the network's.
+_AUTO_DENSE: Values = _DENSE | {
+    "dim": 64,
+    "ffn_dim": 128,
+    "max_len": 50,
+    "dropout": 0.0,
+    "sharing": "batch",
+    "batch_size": 32,
+    "weight_decay": 0.5,
+    "epochs": 4,
+}
+_AUTO_SPARSE: Values = _SPARSE | _QUICK_START | {"weight_decay": 0.3, "epochs": 10}
 PRESETS: dict[str, Values] = {
     "paper-dense": _PAPER | {"max_len": 200, "dropout": 0.2, "epochs": 300, "patience": 100},
     "paper-sparse": _PAPER | {"max_len": 50, "dropout": 0.5, "epochs": 600, "patience": 100},
@@ -59,7 +76,7 @@ PRESETS: dict[str, Values] = {
 }
 PRESET_NAMES = ("auto", *PRESETS)
 # What `auto` does with any model: figures that foretell real use, and a saved model that knows every event.
-FOR_USE: Values = {"visits": True, "refit": True, "refit_share": 0.3}
+FOR_USE: Values = {"visits": True, "refit": True, "refit_share": 0.5}
 
 _MANY_NEGATIVES = ("gbce", "sampled-softmax")
 _USUAL_NEGATIVES = 256  # for those losses, where the preset has fewer
@@ -67,10 +84,11 @@ DENSE_FROM = 40  # targets a user
 REPEATS_COMMON_FROM = 0.1  # the share of targets that repeat an earlier item of the same user
 _MOST_TYPES = 32
 LAZY_FROM = 100_000  # items
-_LAZY_ITEMS_A_TARGET = 50  # of a step. An estimate of where dense Adam costs as much as the rest
+_LAZY_ITEMS_A_ROW = 4  # for each target and negative of a step
+_WHOLE_SOFTMAX_ITEMS = 1024
 _AUTO_FLOPS = 16e12  # in all of training: a few minutes on 2 cores
-_AUTO_LEAST_STEPS, _AUTO_FEW_EPOCHS, _AUTO_MOST_EPOCHS = 1500, 6, 150
-_LEAN: Values = {"dim": 64, "ffn_dim": None, "negatives": 512}  # where the budget allows too few epochs
+_AUTO_LEAST_STEPS, _AUTO_FEW_EPOCHS, _AUTO_MOST_EPOCHS = 600, 4, 150
+_LEAN: Values = {"dim": 64, "ffn_dim": None}  # where the budget allows too few epochs
 # Validation and test each score a sample of users where users * items is above these.
 _VALIDATION_PAIRS, _TEST_PAIRS = 2_000_000_000, 20_000_000_000
 
@@ -111,6 +129,8 @@ def resolve(split: Split, preset: str = "auto", **overrides: Any) -> Settings:
     chosen = auto(shape) if preset == "auto" else PRESETS[preset]
     if model not in SASREC_MODELS:
         chosen = {"select": chosen.get("select", Settings.select)}
+    elif model != "sasrec":  # stock PyTorch's Adam
+        chosen = {name: value for name, value in chosen.items() if name not in ("muon", "lazy_adam")}
     repeat_share = _aimed_repeat_share(split.train) if split.log.target_event else shape.repeat_share
     following = {"exclude_seen": repeat_share < REPEATS_COMMON_FROM, **sample_sizes(split, preset)}
     if model == "sasrec" and (aim := split.log.target_event):
@@ -165,7 +185,7 @@ def check_overrides(overrides: Values) -> None:
 
 
 def auto(shape: LogShape) -> Values:
-    values = _DENSE if shape.targets >= DENSE_FROM * shape.users else _SPARSE
+    values = _AUTO_DENSE if shape.targets >= DENSE_FROM * shape.users else _AUTO_SPARSE
     windows = max(shape.users, shape.targets // values["max_len"])
     # A small log still needs a few dozen steps an epoch, and a large one gains nothing from thousands.
     batch_size = max(4, min(values["batch_size"], windows // 32), windows // 1000)
@@ -173,8 +193,8 @@ def auto(shape: LogShape) -> Values:
     if _affordable_epochs(values, shape) < _AUTO_FEW_EPOCHS:
         values = values | _LEAN
     epochs = max(2, min(wanted, _affordable_epochs(values, shape)))
-    whole = shape.items <= values["negatives"]
-    few_touched = shape.items >= _LAZY_ITEMS_A_TARGET * shape.targets * batch_size / windows
+    whole = shape.items <= _WHOLE_SOFTMAX_ITEMS
+    touched = shape.targets * batch_size / windows + values["negatives"]
     return values | {
         "loss": "softmax" if whole else values["loss"],
         "batch_size": batch_size,
@@ -182,7 +202,7 @@ def auto(shape: LogShape) -> Values:
         "eval_every": max(1, epochs // 10),
         "patience": max(4, 3 * (epochs // 10)),
         "signals": "auto",
-        **({"lazy_adam": True} if few_touched and shape.items >= LAZY_FROM // 4 else {}),
+        **({"lazy_adam": True} if shape.items >= _LAZY_ITEMS_A_ROW * touched else {}),
     }
 
 
@@ -221,6 +241,8 @@ def implied_by(overrides: Values, values: Values, model: str) -> Values:
         implied |= {"scores": scores, "temperature": _SOFTMAX["temperature"] if scores == "cosine" else 1.0}
     if overrides.get("loss") == "softmax" and values.get("lazy_adam"):
         implied["lazy_adam"] = False  # every row has a gradient
+    if values.get("muon") and isinstance(lr := overrides.get("lr"), Real) and lr > values["lr"]:
+        implied["muon"] = values["muon"] * values["lr"] / lr  # a rate meant for Adam is too high for Muon
     return implied
 
 

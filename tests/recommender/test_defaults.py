@@ -10,6 +10,7 @@ import torch
 
 from sasrec_fast import InputError, Recommender
 from sasrec_fast.data import read_log, read_split, shop_log
+from sasrec_fast.recommender.continuing import refit_settings
 from sasrec_fast.training.events import Epoch, Started
 from sasrec_fast.training.presets import resolve
 
@@ -235,3 +236,9 @@ def test_events_of_format_1_stay_learnt_after_a_days_events():
         )
     with pytest.raises(InputError, match="no events are held out"):
         new.evaluate(log, method="leave-one-out")
+
+
+@pytest.mark.parametrize(("length", "factor"), [(10, 1.0), (80, 0.5), (1000, 0.25)])
+def test_a_refit_with_little_to_learn_takes_a_lower_rate(length, factor):
+    split = read_split([{"user": n % 3, "item": n % 97} for n in range(3 * length)])
+    assert refit_settings(resolve(split), 4, split).lr_factor == pytest.approx(factor)

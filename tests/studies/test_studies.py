@@ -144,7 +144,7 @@ def test_a_search_resumes_and_its_winner_can_be_trained(shop, tmp_path):
     assert not {"batch_size", "epochs", "lazy_adam"} & summary["settings"].keys()
     batch_size = max(trials.values(), key=lambda row: float(row["validation NDCG@10 (full)"]))["batch_size"]
     train = ["train", shop.data, "--config", shop.out / "tune.json", "--out", tmp_path / "model", "--json"]
-    train += ["--batch-size", batch_size, "--epochs", 4, "--eval-every", 4]
+    train += ["--batch-size", batch_size, "--epochs", 4, "--eval-every", 4, "--signals", "none"]
     report = json.loads(CliRunner().invoke(main, list(map(str, train)), catch_exceptions=False).stdout)
     best = max(float(row["validation NDCG@10 (full)"]) for row in trials.values())
     assert report["validation"]["full"]["ndcg@10"] == pytest.approx(best, abs=1e-5)

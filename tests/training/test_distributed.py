@@ -123,6 +123,7 @@ def wait_for(condition, team):
 
 def test_two_torchrun_nodes_train_as_one_process_does(start, log, tmp_path, tmp_path_factory):
     flags = ("--epochs", 4, "--eval-every", 1, "--lazy-adam", "--clip", 0.5)
+    flags += ("--set", "init=transitions", "--time-limit", 1e9)
     launch = ("-m", "torch.distributed.run", "--nnodes", 2, "--nproc-per-node", 1)
     launch += ("--master-addr", "127.0.0.1", "--master-port", free_port())
     # The workers' stderr is kept apart: torchrun logs a traceback of its own if node 0 exits a moment early.

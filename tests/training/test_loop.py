@@ -180,6 +180,7 @@ def test_a_late_divergence_goes_back_to_the_best_epoch(monkeypatch):
     [
         {"windows": True, "average": 3, "schedule": "linear", "warmup": 0.2},
         {"lazy_adam": True, "loss": "sampled-softmax", "negatives": 4},
+        {"muon": 5.0, "init": "transitions"},
         *({"model": model} for model in ("reference", "caser", "gru", "gru4rec")),
     ],
     ids=lambda values: "-".join(map(str, values.values())),

@@ -61,14 +61,26 @@ def test_the_temperature_follows_the_scores(split, preset, overrides, scores, co
 @pytest.mark.parametrize("length", [5, 100])
 def test_auto_takes_enough_steps_and_bounds_its_work(users, length):
     chosen = presets.auto(presets.LogShape(users, 5000, users * length, 0.0))
-    assert chosen["epochs"] * users / chosen["batch_size"] >= 1400
+    windows = users * max(1, length // chosen["max_len"])
+    assert chosen["epochs"] * windows / chosen["batch_size"] >= 550
     loss_flops = 6 * chosen["dim"] * chosen["negatives"] * users * length
     assert chosen["epochs"] == 2 or chosen["epochs"] * loss_flops <= 16e12
 
 
 def test_auto_is_lazy_where_a_step_touches_little_of_a_large_table():
     assert presets.auto(presets.LogShape(500_000, 99_000, 1_700_000, 0.0))["lazy_adam"]
-    assert "lazy_adam" not in presets.auto(presets.LogShape(500_000, 30_000, 5_000_000, 0.0))
+    assert "lazy_adam" not in presets.auto(presets.LogShape(500_000, 10_000, 5_000_000, 0.0))
+
+
+def test_a_higher_rate_is_for_adam_alone(split):
+    usual, high, low = (resolve(split, "best-dense", **own) for own in ({}, {"lr": 0.02}, {"lr": 1e-4}))
+    assert high.lr * high.muon == pytest.approx(usual.lr * usual.muon) and low.muon == usual.muon > 0
+    assert resolve(split, "best-dense", lr=0.02, muon=3.0).muon == 3
+
+
+@pytest.mark.parametrize("name", ["paper-dense", "paper-sparse"])
+def test_the_papers_presets_keep_adam_and_random_weights(split, name):
+    assert (resolve(split, name).muon, resolve(split, name).init) == (0, "xavier")
 
 
 def test_a_first_event_cannot_repeat_so_does_not_dilute_the_share():

@@ -1,0 +1,74 @@
+"""First weights from counted transitions, which a network would spend its first epochs on finding."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..model.learner import Processes
+from ..model.parameters import SASRecParameters
+from ..signals.counts import Counts
+from ..signals.popularity import EVENTS
+from ..signals.transitions import EARLIER, LATER
+
+# Chosen on validation data: docs/presets.md has the comparisons.
+_ROW_LENGTH = 0.3
+_BRANCH_SCALE, _POSITION_SCALE = 0.1, 0.3  # so that the last item's row reaches the scores
+_ROUNDS = 4  # of subspace iteration
+_SHARED_ROWS = 4096  # in one exchange between processes
+
+
+@torch.no_grad()
+def start_from_transitions(
+    network: SASRecParameters, counts: Counts, seed: int, team: Processes | None
+) -> None:
+    """Items with the same neighbours get like rows. One with none keeps its random row."""
+    rows = factorised(counts, network.config.dim, seed)
+    if team is not None:  # rank 0's, as other machines may round otherwise
+        for part in rows.split(_SHARED_ROWS):
+            joined = team.join(part.numpy().ravel()[: part.numel() * (team.rank == 0)])
+            part.copy_(torch.from_numpy(joined).view_as(part))
+    rows = rows.mul_(_ROW_LENGTH).to(network.device)
+    for table in network.item_table.trained():
+        torch.where(rows.any(1, keepdim=True), rows, table.detach(), out=table.detach())
+    for block in network.blocks:
+        for name, weight in block.named_parameters():
+            if name in ("out.weight", "down.weight"):
+                weight.mul_(_BRANCH_SCALE)
+    if network.positions is not None:
+        network.positions.weight.mul_(_POSITION_SCALE)
+
+
+def factorised(counts: Counts, dim: int, seed: int) -> Tensor:
+    """[items + 1, dim]: the leading factors of the items' affinities, each row of length 1 or 0."""
+    offsets, followers = (
+        torch.from_numpy(counts.followers.offsets),
+        torch.from_numpy(counts.followers.items[:-1]),
+    )
+    weights = torch.from_numpy(_affinities(counts))
+    rows = torch.randn(len(offsets) - 1, dim, generator=torch.Generator().manual_seed(seed))
+    for left in reversed(range(_ROUNDS)):
+        rows = F.embedding_bag(followers, rows, offsets[:-1].int(), mode="sum", per_sample_weights=weights)
+        rows = _levelled(rows, 1.0 if left else 0.5)
+    return F.normalize(rows, out=rows)
+
+
+def _affinities(counts: Counts) -> np.ndarray:
+    """For each follower, the log of how much more often than by chance it comes near its item."""
+    offsets, followers, strengths = counts.followers
+    sources, targets = (
+        np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets)),
+        followers[:-1],
+    )
+    events = counts.popularity[:, EVENTS] + 3
+    near = sum(np.expm1(strengths[:-1, side], dtype=np.float32) for side in (LATER, EARLIER))
+    lift = np.log1p(near * (events.sum() / 10) / (events[sources] * events[targets]))
+    degrees = np.sqrt(np.bincount(sources, lift, len(events)) + np.bincount(targets, lift, len(events)))
+    return (lift / (degrees[sources] * degrees[targets])).astype(np.float32)
+
+
+def _levelled(rows: Tensor, share: float) -> Tensor:
+    """Takes that share out of each singular value's logarithm. Unlike an SVD's, no sign hangs on rounding."""
+    values, vectors = torch.linalg.eigh((rows.T @ rows).double())
+    factors = (values.clamp(min=0) + 1e-5 * values[-1] + 1e-30) ** (-share / 2)
+    return rows @ (vectors * factors @ vectors.T).float()
