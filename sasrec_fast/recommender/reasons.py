@@ -20,7 +20,7 @@ class Explanation:
     item: str
     score: float
     parts: dict[str, float]  # `network`, and with signals `popularity`, `own_history` and `transitions`
-    reasons: list[str]  # in words, the strongest signal first
+    reasons: list[str]  # in words, for the parts that raise the score, the largest first
 
 
 def explain(
@@ -35,7 +35,7 @@ def explain(
     found = []
     for index, (row, item) in enumerate(zip(rows, model.items.texts(rows), strict=True)):
         own = {part: values[index] for part, values in parts.items()}
-        words: dict[str, str] = {}
+        words = {"network": "fits this history"} if history else {"popularity": "popular"}
         if signals and history:
             if times := history.count(row):
                 words["own_history"] = "had once before" if times == 1 else f"had {times} times before"
@@ -44,8 +44,7 @@ def explain(
             if standing := _standing(signals.counts, row):
                 words["popularity"] = standing
         reasons = [words[part] for part in sorted(words, key=lambda part: -own[part]) if own[part] > 0]
-        fallback = "fits this history" if history else "popular"
-        found.append(Explanation(item, sum(own.values()), own, reasons or [fallback]))
+        found.append(Explanation(item, sum(own.values()), own, reasons))
     return found
 
 
