@@ -86,7 +86,7 @@ _MOST_TYPES = 32
 LAZY_FROM = 100_000  # items
 _LAZY_ITEMS_A_ROW = 4  # for each target and negative of a step
 _WHOLE_SOFTMAX_ITEMS = 1024
-_AUTO_FLOPS = 16e12  # in all of training: a few minutes on 2 cores
+_AUTO_FLOPS = 10e12  # before the refit, which may add two thirds: a few minutes on 2 cores
 _AUTO_LEAST_STEPS, _AUTO_FEW_EPOCHS, _AUTO_MOST_EPOCHS = 600, 4, 150
 _LEAN: Values = {"dim": 64, "ffn_dim": None}  # where the budget allows too few epochs
 # Validation and test each score a sample of users where users * items is above these.

@@ -64,7 +64,7 @@ def test_auto_takes_enough_steps_and_bounds_its_work(users, length):
     windows = users * max(1, length // chosen["max_len"])
     assert chosen["epochs"] * windows / chosen["batch_size"] >= 550
     loss_flops = 6 * chosen["dim"] * chosen["negatives"] * users * length
-    assert chosen["epochs"] == 2 or chosen["epochs"] * loss_flops <= 16e12
+    assert chosen["epochs"] == 2 or chosen["epochs"] * loss_flops <= 10e12
 
 
 def test_auto_is_lazy_where_a_step_touches_little_of_a_large_table():
