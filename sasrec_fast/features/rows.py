@@ -32,10 +32,11 @@ class RowMap:
         return self._inverse @ (self._inputs.T @ table)
 
 
-def start_rows(table: Tensor, vectors: Tensor, seed: int) -> None:
-    """Makes new rows mostly their features' first directions, turned so that no column stands out."""
-    dim, described = table.shape[1], vectors.any(1)
+def start_rows(table: Tensor, vectors: Tensor, shares: Tensor, seed: int) -> None:
+    """Turns each new row by its share towards its features' first directions, and keeps its length."""
+    dim, lengths = table.shape[1], table.norm(dim=1, keepdim=True)
+    # Rotated, so that no column of the table stands out.
     turn = torch.linalg.qr(torch.randn(dim, dim, generator=torch.Generator().manual_seed(seed))).Q
     first = F.normalize(vectors[:, :dim].float())
-    length = 2 * float(table[1:].norm(dim=1).mean())
-    table.mul_(1 - described[:, None] / 2).addmm_(first, turn[: first.shape[1]].to(first), alpha=length)
+    mixed = F.normalize(table).lerp_(first @ turn[: first.shape[1]].to(first), shares[:, None])
+    torch.mul(F.normalize(mixed), lengths, out=table)

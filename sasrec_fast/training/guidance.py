@@ -13,6 +13,8 @@ from ..model.learner import Learner
 from ..model.parameters import SASRecParameters
 from .cold import hold_back
 
+# The share of features in a rare item's first row. With _FIRST_EVENTS events it is half as large.
+_FIRST_SHARE, _FIRST_EVENTS = 0.7, 32
 # In an epoch at a mean rate r, a rare item's row keeps exp(-_PULL * r) of its distance from what its
 # features foretell. With _OWN_EVENTS events, an item feels half of that pull.
 _PULL, _OWN_EVENTS = 1100.0, 8
@@ -37,8 +39,9 @@ class Guidance:
 
     def start(self) -> None:
         if not self.inherited:
+            shares = torch.from_numpy(_FIRST_SHARE / (1 + self.counts / _FIRST_EVENTS)).to(self.strengths)
             for table in item_tables(self.learner):
-                start_rows(table, self.vectors, self.learner.settings.seed)
+                start_rows(table, self.vectors, shares, self.learner.settings.seed)
         elif self.inherited <= self.learner.items:
             old = torch.arange(len(self.vectors), device=self.vectors.device) < self.inherited
             self._place(RowMap(self.vectors, self.map.known & old), ~old)

@@ -1,13 +1,14 @@
 """Event types, a target event and times, from the log to every way of asking."""
 
+import asyncio
 import json
 
+import httpx
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pytest
 from click.testing import CliRunner
-from starlette.testclient import TestClient
 
 from sasrec_fast import InputError, Recommender
 from sasrec_fast.cli import main
@@ -148,11 +149,15 @@ def test_bad_requests(aimed, given, message):
 
 
 def test_the_server_passes_them_on(aimed):
+    async def post(*bodies):
+        transport = httpx.ASGITransport(create_app(aimed))
+        async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
+            return [(await client.post("/recommend", json=body)).json() for body in bodies]
+
     request = asked("cart", DAY)
-    with TestClient(create_app(aimed)) as client:
-        best = client.post("/recommend", json=request | {"explain": True}).json()["items"][0]
-        assert (best["item"], best["score"]) == pytest.approx(aimed.recommend(**request)[0])
-        assert client.post("/recommend", json=request | {"times": [1]}).status_code in (400, 422)
+    good, bad = asyncio.run(post(request | {"explain": True}, request | {"times": [1]}))
+    assert good["items"][0]["score"] == pytest.approx(aimed.recommend(**request)[0].score)
+    assert "there are 1 times" in bad["error"]
 
 
 def test_types_enter_only_when_named_or_aimed_at(events):

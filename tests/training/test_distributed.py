@@ -143,6 +143,21 @@ def test_two_torchrun_nodes_train_as_one_process_does(start, log, tmp_path, tmp_
     assert_same_run(json.loads(report), tmp_path / "first", expected, tmp_path / "alone")
 
 
+def test_ranks_agree_on_features_types_and_times(workers, tmp_path):
+    rows = (
+        f"{n % 41},{n * n % 59},{n**2},{'buy' if n % 3 else 'view'},k{n * n % 59 % 5} s{n * n % 59 % 7}\n"
+        for n in range(500)
+    )
+    (log := tmp_path / "events.csv").write_text("user,item,time,event,title\n" + "".join(rows))
+    flags = ("--epochs", 3, "--items", log, "--target-event", "buy", "--times")
+    team = workers(2, "-m", "sasrec_fast", "train", log, "--out", tmp_path / "team", *TRAIN, *flags)
+    (output, _), _ = map(finished, team)
+    report = json.loads(output)
+    expected = alone(log, tmp_path / "alone", *flags, "--backend", "torch")
+    assert (tmp_path / "team" / "features.safetensors").exists() and report["settings"]["aim"] == "buy"
+    assert_same_run(report, tmp_path / "team", expected, tmp_path / "alone")
+
+
 def test_a_run_outlives_a_killed_worker_a_frozen_one_and_ctrl_c(workers, log, tmp_path):
     """Each time it resumes on another number of processes, and it ends as an unbroken run does."""
     out, work = tmp_path / "model", tmp_path / "model.training"
