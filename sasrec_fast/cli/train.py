@@ -84,6 +84,8 @@ def _print_report(report: dict[str, Any], out: str) -> None:
         f"Trained to epoch {report['epochs']} in {report['train_seconds']:.1f} s, and evaluated in "
         f"{report['eval_seconds']:.1f} s. Epoch {report['best_epoch']} is kept, {chosen}."
     )
+    if report["stopped"] == "time":
+        click.echo("The time limit shortened the run, so more time may give a better model.")
     named = {
         "validation": report["validation"],
         "test": report["test"],

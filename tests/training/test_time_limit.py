@@ -5,9 +5,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 
 from sasrec_fast import InputError, Recommender
-from sasrec_fast.data import shop_log
+from sasrec_fast.cli import main
+from sasrec_fast.data import shop_log, write_csv
 from sasrec_fast.model.sasrec import SASRecLearner
 from sasrec_fast.training import loop
 from sasrec_fast.training.events import Epoch
@@ -64,6 +66,12 @@ def test_a_resumed_run_has_only_the_time_that_was_left(rates, tmp_path):
 def test_a_limit_under_one_step_still_gives_a_model(rates):
     assert Recommender(**SMALL, time_limit=1e-9).fit(LOG).recommend(["tent"]).items
     assert len(rates) == 2
+
+
+def test_the_command_says_that_the_limit_shortened_its_run(rates, tmp_path):
+    write_csv(LOG, log := tmp_path / "events.csv")
+    result = CliRunner().invoke(main, ["train", str(log), "--out", str(tmp_path / "m"), "--time-limit", "3"])
+    assert "The time limit shortened the run" in result.stdout and len(rates) == 3
 
 
 @pytest.mark.parametrize("limit", [-1, float("nan"), float("inf"), "1m"])
