@@ -21,6 +21,7 @@ from .models import make_learner
 
 _MIXER_CASES, _RULE_CASES = 8_000, 2_000
 _PROPOSED, _DRAWN = 24, 8  # candidates from the network and from each rule, and at random
+_SHORT = 3  # events
 _KEPT_CASES = 50_000  # up to here, the baselines share one draw of negatives
 
 
@@ -95,7 +96,14 @@ class Mixing:
             return None
         random, table = np.random.default_rng(learner.settings.seed), learner.item_vectors().detach()
         visits = np.bincount(cases.users)
-        parts = [self._examples(learner, table, block, visits, random) for block in cases.blocks()]
+        parts = [
+            self._examples(learner, table, block, block.inputs, visits, random) for block in cases.blocks()
+        ]
+        # Callers also ask about a basket of two items, where every user of the log may have had dozens.
+        if (shortest := np.quantile(cases.places, 0.05)) > _SHORT:
+            for block in cases.sample(len(cases) // 4).blocks():
+                stumps = block.inputs.tail((shortest ** random.random(len(block))).astype(np.int64))
+                parts.append(self._examples(learner, table, block, stumps, visits, random))
         examples = Examples(*map(torch.cat, zip(*parts, strict=True)))
         return fit_mixer(examples, learner.settings.seed) if len(examples.worth) >= FEWEST_CASES else None
 
@@ -105,11 +113,12 @@ class Mixing:
         learner: Learner,
         table: torch.Tensor,
         cases: HeldOut,
+        inputs: Histories,
         visits: np.ndarray,
         random: np.random.Generator,
     ) -> Examples:
         """The cases that have an answer among their candidates. No mixer could put the others right."""
-        backend, device, inputs = learner.backend, learner.device, cases.inputs
+        backend, device = learner.backend, learner.device
         histories, vectors = as_ragged(inputs).to(device), learner.user_vectors(inputs, cases.users)
         exclude = histories if learner.settings.exclude_seen else None
         proposed = [backend.top_k(vectors, table, _PROPOSED, exclude)[1]]

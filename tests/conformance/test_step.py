@@ -169,7 +169,10 @@ def test_adam(agree, options, variant, dim):
 
 @pytest.mark.parametrize(
     ("dim", "ffn_dim", "projects"),
-    cases([(5, 3, True), (16, 16, False), (50, 20, True), (64, 200, True)], [(10, 18, True)]),
+    cases(
+        [(1, 1, True), (1, 3, True), (5, 3, True), (16, 16, False), (50, 20, True), (64, 200, True)],
+        [(10, 18, True)],
+    ),
 )
 def test_muon(agree, dim, ffn_dim, projects):
     config = config_of("1-block", dim=dim, ffn_dim=ffn_dim, output_projection=projects)

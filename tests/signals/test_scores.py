@@ -160,8 +160,7 @@ def test_rank_reports_strangers_and_takes_an_empty_history(model):
 
 
 def test_explain_says_why(folder):
-    # As long as the grocer's histories, which are all that the mixer has seen.
-    history = [f"i{item}" for item in (*range(101, 141, 2), 51, 151, 51, 153, 51, 155, 20)]
+    history = ["i51", "i51", "i51", "i20"]
     result = CliRunner().invoke(main, ["recommend", str(folder), *history, "--explain", "--json"])
     answer = json.loads(result.stdout)
     reasons = {each["item"]: each["reasons"] for each in answer["explanations"]}
