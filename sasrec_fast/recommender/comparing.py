@@ -74,13 +74,16 @@ def compare(
 
 
 def _check_same_events(first: Log, second: Log) -> None:
+    if first.target_event != second.target_event:
+        raise InputError("the two models aim at different types of event. Give --target-event here for both")
     if first.users == second.users and np.array_equal(first.histories.offsets, second.histories.offsets):
         rows = first.in_catalogue(second.items).histories.items
         if ((rows == 0) | (rows == second.histories.items)).all():
             return
     raise InputError(
         "the two models were trained with flags that filter or order this log differently, so their cases "
-        "cannot be paired. Give those flags here for both, such as --split or --min-item-events"
+        "cannot be paired. Give those flags here for both, such as --split leave-one-out or "
+        "--min-item-events"
     )
 
 

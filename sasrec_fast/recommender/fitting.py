@@ -93,8 +93,12 @@ class Fitting:
             except DivergedError as error:
                 self._keep_last_good(error)
                 raise
-            if self.seeds > 1:
+            if self._lacks_seeds():
                 self._add_seeds()
+
+    def _lacks_seeds(self) -> bool:
+        done = self.model.report.get("seeds", {}).get("seeds", ()) if self.model else ()
+        return self.seeds not in (1, len(done))
 
     def _is_measured(self) -> bool:
         return bool(self.settings.eval_every and len(self.split.validation) + len(self.split.test))
@@ -105,9 +109,9 @@ class Fitting:
         reports = [self.model.report]
         for step in range(1, self.seeds):
             other = copy(self)
-            other.settings = self.settings.changed(seed=(self.settings.seed + step) % 2**63, refit=False)
+            other.settings = self.settings.changed(seed=(self.settings.seed + step) % 2**63)
             other.workspace = None
-            other._train()
+            other._train(only_measure=True)
             assert other.model is not None
             reports.append(other.model.report)
         self.model.report["seeds"] = over_seeds(reports)
@@ -115,7 +119,7 @@ class Fitting:
             save_model(self.model, self.out)
 
     def _prepare(self) -> bool:
-        """Reads the data and settles the settings. False if the run has finished already."""
+        """Reads the data and settles the settings. False if the first seed's run has finished already."""
         workspace = self.workspace
         stored = workspace.stored_settings() if workspace and self.resume else None
         finished = self._model_at_out() if self.resume and not stored else None
@@ -126,9 +130,10 @@ class Fitting:
             before = finished.learner.settings
             self.settings = resumed_settings(before.to_dict(), self.preset, self.overrides)
             if all(getattr(self.settings, name) == getattr(before, name) for name in RUN_LENGTH):
-                warnings.warn(f"{self.out} is finished: there is nothing to resume", stacklevel=4)
                 self.model = finished
-                return False
+                if not self._lacks_seeds():
+                    warnings.warn(f"{self.out} is finished: there is nothing to resume", stacklevel=4)
+                    return False
         elif self.old is not None:
             self.settings = continued_settings(self.old, self.split, self.preset, self.overrides)
         elif finished:
@@ -144,6 +149,11 @@ class Fitting:
                 raise InputError("--times needs a log with times. Name their column with --time-col")
             self.split = self.split.with_log(with_gaps(self.split.log))
         self._take_own_descriptions()
+        if self.model:
+            self.features = self.described.features(self.settings, self.split.log.items, self.old)
+            if bool(self.features) != bool(self.model.features):
+                raise InputError("the first seed had other descriptions of its items. Repeat its command")
+            return False
         self.replacement = None
         if self.out and self.writes:
             self.replacement = Replacement.checked(self.out, self.split, self.old, self.settings, self.force)
@@ -221,7 +231,7 @@ class Fitting:
             logger.info(f"continuing the old model, with {len(log.items) - len(old.items):,} new items")
         check_item_info(self.described.info, log.items)
 
-    def _train(self) -> None:
+    def _train(self, only_measure: bool = False) -> None:
         workspace, settings, split = self.workspace, self.settings, self.split
         first_weights = self.old.learner.network.state_dict() if self.old else {}
         measured: State = {}
@@ -239,7 +249,7 @@ class Fitting:
             first = self._stage(mixing, settings, first_weights, shares.first, refit=False)
             first.report["baselines"] = mixing.baselines(settings, self.team, first.learner.warm)
             first.report["popularity"] = first.report["baselines"].get("popularity")
-            if not settings.refit:
+            if only_measure or not settings.refit:
                 first.footprint, first.measured = self._footprint(split), Measured.of(split, {}, None)
                 return
             report, epochs, self.model = first.report, first.epochs, None

@@ -14,7 +14,16 @@ from ..model.learner import Learner
 from ..spec.settings import Settings
 from .model import Model
 from .source import logger
-from .storage import MANIFEST, OWN_FILES, check_destination, copy_files, is_model, load_model, save_model
+from .storage import (
+    MANIFEST,
+    OWN_FILES,
+    check_destination,
+    copy_files,
+    is_model,
+    load_model,
+    own_block_version,
+    save_model,
+)
 from .unlearnt import is_training_log, learnt_events, learnt_when_measured
 
 # These mark a break, not a bad night: seeds and a day's events move a model's NDCG by a few percent.
@@ -54,8 +63,11 @@ class Replacement:
         old = _intact(self.folder, new.learner.settings)
         if old is None:
             warnings.warn(f"{self.folder} cannot be loaded, so it is replaced unchecked", stacklevel=4)
-            return
-        if not self.force and (fault := self._fault_in_ranking(old, new) or self._fault_in_report(old, new)):
+            if not own_block_version(self.folder):
+                return
+        elif not self.force and (
+            fault := self._fault_in_ranking(old, new) or self._fault_in_report(old, new)
+        ):
             save_model(new, refused := beside(self.folder, "refused"))
             raise WorseModelError(
                 f"{self.folder} was not replaced: {fault}. The new model is in {refused}. "
@@ -142,7 +154,7 @@ def roll_back(path: str | Path) -> str:
         raise InputError(
             f"there is no earlier model in {previous}: `train` keeps one when it replaces {path}"
         )
-    version = load_model(previous, recorded=False).version
+    version = own_block_version(previous) or load_model(previous, recorded=False).version
     if not is_model(folder):
         with replacing_folder(folder, OWN_FILES, last=MANIFEST) as restored:
             copy_files(previous, restored)

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -163,6 +164,18 @@ def load_model(
     model.categories, model.available = info.categories, info.available
     model.features, model.added = features, added
     return _with_record(model, record, folder / RECORD)
+
+
+def own_block_version(folder: Path) -> str | None:
+    """Of a model that is whole, but that cannot be loaded without the user's block."""
+    with suppress(OSError, InputError, LookupError, TypeError, AttributeError):
+        manifest = read_json(folder / MANIFEST)
+        checksums = manifest["checksums"]
+        if manifest["settings"]["block"] and all(
+            _checksum(folder / name) == checksums[name] for name in checksums.keys() & OWN_FILES
+        ):
+            return _version(checksums)
+    return None
 
 
 def _from_version_1(manifest: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from torch import nn
 from sasrec_fast import InputError, Recommender
 from sasrec_fast.compat import export_onnx
 from sasrec_fast.ops import sampled_scores
+from sasrec_fast.recommender import roll_back
 from sasrec_fast.training import loop
 from sasrec_fast.training.events import Steps
 
@@ -63,6 +64,13 @@ def test_loading_needs_the_block_again(own, model, shop, tmp_path):
     model.save(tmp_path / "plain")
     with pytest.raises(InputError, match="no block of your own"):
         Recommender.load(tmp_path / "plain", block=RunningSum)
+
+
+def test_a_run_without_the_block_keeps_the_model_that_it_replaces(own, shop, tmp_path):
+    own[0].copy().save(out := tmp_path / "model")
+    with pytest.warns(UserWarning, match="replaced unchecked"):
+        Recommender(model="popularity").fit(shop, out=out)
+    assert roll_back(out) == own[0].version == Recommender.load(out, block=RunningSum).version
 
 
 def test_what_would_skip_the_block_refuses(own, tmp_path):

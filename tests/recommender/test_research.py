@@ -8,6 +8,7 @@ import pytest
 
 from sasrec_fast import InputError, Recommender
 from sasrec_fast.evaluation.evaluator import evaluate
+from sasrec_fast.training import loop
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +36,26 @@ def test_a_better_model_is_found_whichever_is_named_first(model, popular, shop):
 def test_a_refitted_model_is_compared_with_its_earlier_weights(model, shop, quick):
     refitted = Recommender(**quick, refit=True, refit_share=0.5).fit(shop)
     assert refitted.compare(model, shop).difference == 0
+
+
+def test_an_edited_network_is_compared_as_edited(model, shop, quick):
+    refitted = Recommender(**quick, refit=True, refit_share=0.5).fit(shop)
+    refitted.network.items.weight.data.neg_()
+    for first, second in ((refitted, model), (model, refitted)):
+        with pytest.raises(InputError, match="none that is new to the model"):
+            first.compare(second, shop)
+
+
+def test_models_of_different_target_events_are_paired_on_one(histories, table):
+    log = table(histories)
+    log = log.append_column("event", [np.random.default_rng(0).choice(["view", "buy"], len(log))])
+    plain, aimed = (
+        Recommender("paper-sparse", model="popularity").fit(log, target_event=aim) for aim in (None, "buy")
+    )
+    with pytest.raises(InputError, match="Give --target-event"):
+        plain.compare(aimed, log)
+    found = plain.compare(aimed, log, target_event="buy", metric="HR@5")
+    assert found.metric == "hr@5" and (found.a.answers.items == found.b.answers.items).all()
 
 
 def test_only_cases_that_are_new_to_both_are_compared(histories, table):
@@ -120,3 +141,30 @@ def test_seeds_report_each_run_and_keep_the_first(model, shop, quick, tmp_path):
     assert (stored.item_vectors() == model.item_vectors()).all()
     with pytest.raises(InputError, match="several seeds need"):
         Recommender(**quick).fit(shop, seeds=2, method="none")
+
+
+def test_resuming_adds_the_seeds_that_a_finished_run_lacks(shop, quick, tmp_path):
+    def fitted(**options):
+        return Recommender(**quick | {"epochs": 1}).fit(shop, **options)
+
+    run = {"out": tmp_path / "model", "items": {item: f"a {item}" for item in shop.items}}
+    fitted(**run)
+    with pytest.raises(InputError, match="other descriptions"):
+        fitted(out=run["out"], resume=True, seeds=2)
+    seeds = fitted(**run, resume=True, seeds=2).report["seeds"]
+    assert seeds == fitted(items=run["items"], seeds=2).report["seeds"]
+    events = []
+    with pytest.warns(UserWarning, match="nothing to resume"):
+        assert fitted(**run, resume=True, seeds=2, callbacks=[events.append]).report["seeds"] == seeds
+    assert not events
+
+
+def test_each_seed_has_the_same_share_of_a_time_limit(shop, quick, monkeypatch):
+    def train(*arguments, real=loop.train, **options):
+        shares.append(options["time_share"])
+        return real(*arguments, **options)
+
+    shares = []
+    monkeypatch.setattr(loop, "train", train)
+    Recommender(**quick | {"epochs": 1}, refit=True, refit_share=0.25).fit(shop, seeds=2)
+    assert shares == pytest.approx([0.8, 0.2, 0.8])
