@@ -192,8 +192,8 @@ class Recommender:
         check_choice("held-out set", on, ("test", "validation"))
         sample, source = None if users is None else _positive("users", users), Source.of(data, options)
         ranking = {"exclude_seen": exclude_seen, "negatives": negatives, "sampling": sampling, "seed": seed}
-        models = self._as_edited(), other._as_edited()
-        return compare(*models, source, on, sample, protocol, metric.lower(), **ranking)
+        a, b = self._as_edited(), other._as_edited()
+        return compare(a, b, source, on, sample, protocol, metric.lower(), **ranking)
 
     def recommend(
         self,
