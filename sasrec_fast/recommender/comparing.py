@@ -96,11 +96,22 @@ def _shared(leader: _Side, other: _Side, on: str) -> tuple[_Side, _Side]:
         learnt = learnt_when_measured(model, log)
         if learnt is not None and (earlier := cases.places >= learnt[cases.users]).sum() > new.sum():
             learner, new = model.measured_learner(), earlier
-        if on == "test" and model.measured and is_training_log(model, log):
-            new &= ~_among(cases, model.measured.held_out(log, "validation"))  # they chose its epoch
+    if on == "test":
+        new &= ~(_validated(leader, cases) | _validated(other, cases))
     cases = cases.select(new)
     moved = replace(cases, source=log.histories)
     return leader._replace(cases=cases), other._replace(learner=learner, cases=moved)
+
+
+def _validated(side: _Side, cases: HeldOut) -> np.ndarray:
+    """Which cases chose the model's epoch, or fitted its mixer."""
+    model = side.model
+    if not (model.measured and is_training_log(model, side.log)):
+        return np.zeros(len(cases), bool)
+    validation, test = (model.measured.held_out(side.log, part) for part in ("validation", "test"))
+    # A mixer learns from every visit of a user who is only for validation.
+    whole_users = np.setdiff1d(validation.users, test.users) if model.learner.signals else []
+    return _among(cases, validation) | np.isin(cases.users, whole_users)
 
 
 def _among(cases: HeldOut, others: HeldOut) -> np.ndarray:

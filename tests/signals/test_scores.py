@@ -206,3 +206,9 @@ def test_a_split_without_validation_still_gets_signals(log, model, own_test):
     found = Recommender(**QUICK).fit(log.filter(times < cut), **options)
     figures = found.report["test"] if own_test else found.evaluate(log, method="auto").to_dict()
     assert ndcg(figures) > 0.75 * ndcg(model.report["test"])
+
+
+def test_compare_leaves_out_the_visits_that_fitted_a_mixer(log, model):
+    rule = Recommender("paper-sparse", model="popularity").fit(log)
+    compared = model.compare(rule, log, method="leave-one-out").a.case_users
+    assert len(compared) > 100 and not np.isin(compared, read_split(log).validation.users).any()
