@@ -20,15 +20,18 @@ NO_COLUMNS: Columns = {}
 
 
 def request_columns(
-    settings: Settings, known: np.ndarray, times: Items | None, events: Items | None, warn: bool
+    settings: Settings, known: np.ndarray, times: Items | None, events: Items | None, warn: bool, since: float
 ) -> Columns:
-    """For the `known` ones among a history's items. What the model does not read is only checked."""
+    """For the `known` ones among a history's items. What the model does not read is only checked.
+
+    `since` is the time of the event before the history, or NaN.
+    """
     columns = {}
     if times is not None:
         moments = np.array([*map(_seconds, _one_each(times, "times", len(known)))])
         if (np.diff(moments[~np.isnan(moments)]) < 0).any():
             raise InputError("the times must not fall: give the history oldest first")
-        columns[GAP] = gap_steps(moments)
+        columns[GAP] = gap_steps(np.append(since, moments))[1:]
     if events is not None:
         names = ["" if name is None else type_name(name) for name in _one_each(events, "events", len(known))]
         if warn and settings.event_types and (strange := set(names) - {"", *settings.event_types}):

@@ -61,6 +61,7 @@ class Fitting:
         self.writes = self.team is None or self.team.rank == 0
         self.workspace = Workspace(self.out, self.writes) if self.out else None
         with self.workspace.locked() if self.workspace else nullcontext():
+            has_items_file = bool(self.described.info.ids)
             unfinished = self._prepare()
             if self.seeds > 1 and not is_measured(self.settings, self.split):
                 raise InputError("several seeds need held-out events to score, and this run scores none")
@@ -68,7 +69,7 @@ class Fitting:
                 if unfinished:
                     self._train()
                     if self.replacement and self.model:
-                        self.replacement.make_way(self.model)
+                        self.replacement.make_way(self.model, has_items_file)
                     self._save(self.out)
             except (KeyboardInterrupt, OSError) as stop:
                 if self.workspace and self.workspace.can_resume():
@@ -135,7 +136,9 @@ class Fitting:
             return False
         self.replacement = None
         if self.out and self.writes:
-            self.replacement = Replacement.checked(self.out, self.split, self.old, self.settings, self.force)
+            self.replacement = Replacement.checked(
+                self.out, self.source, self.split, self.old, self.settings, self.force
+            )
         items = len(self.split.log.items)
         check_memory(
             self.settings, items, self.split.train, processes_sharing(self.team, self.settings.device)

@@ -21,6 +21,7 @@ from ..model.attention import attention_maps
 from ..model.learner import Learner, Processes
 from ..model.network import SASRec
 from ..model.parameters import SASRecParameters
+from ..spec.columns import GAP
 from ..spec.packed import Packed
 from ..spec.settings import COUNTING_MODELS, PROTOCOLS, Settings, checked
 from ..training.events import Callback
@@ -33,7 +34,7 @@ from .details import request_columns
 from .fitting import Fitting
 from .lookups import Items, as_list, known_rows
 from .model import Model
-from .queries import Query, answer, for_customer
+from .queries import Query, answer, for_customer, last_time
 from .reasons import Explanation, explain
 from .recommendations import Attention, Recommendation, Recommendations, UserLists
 from .rules import Rules
@@ -476,9 +477,9 @@ class Recommender:
         hide = model.learner.settings.exclude_seen if exclude_seen is None else exclude_seen
         query = Query(rows, self._k(k), hide, choice, unknown + choice.unknown)
         if times is not None or events is not None:
-            known = model.items.rows(history) > 0
+            known, since = model.items.rows(history) > 0, last_time(self._customers, user)
             query = query._replace(
-                columns=request_columns(model.learner.settings, known, times, events, warn)
+                columns=request_columns(model.learner.settings, known, times, events, warn, since)
             )
         return query if user is None else for_customer(query, user, self._customers, model, warn)
 
@@ -491,7 +492,9 @@ class Recommender:
     def _log(self, data: Any, options: dict[str, Any]) -> Log:
         """In the model's rows, without guests, and without the events whose items it lacks."""
         log = Source.of(data, options, splits=False).log_for(self._model).without_guests()
-        return replace(log, histories=log.histories.known(), times=None)
+        has_gaps = GAP in log.histories.columns
+        times = log.times[log.histories.items != 0] if has_gaps and log.times is not None else None
+        return replace(log, histories=log.histories.known(), times=times)
 
 
 def _positive(name: str, value: int) -> int:

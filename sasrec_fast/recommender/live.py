@@ -111,7 +111,8 @@ class LiveModel:
             model = Recommender()._holding(load_model(self._paths["model"], *self._machine, recorded=False))
             saved_at = Path(self._paths["model"], MANIFEST).stat().st_mtime
             _try_out(model)
-        if "data" in parts:
+        read_otherwise = old and model._model.data_options != old.whole._model.data_options
+        if "data" in parts or (log is not None and read_otherwise):
             log = self._read_log(model, replacing=old is not None)
         if log is not None and set(parts) != {"items"}:
             model.use_log(log)

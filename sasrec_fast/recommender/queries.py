@@ -50,6 +50,14 @@ def for_customer(query: Query, user: object, log: Log | None, model: Model, warn
     return query._replace(history=np.concatenate([past, query.history]), user=own_row, columns=columns)
 
 
+def last_time(log: Log | None, user: object) -> float:
+    """Of the user's newest event in `log`, or NaN."""
+    if user is None or log is None or log.times is None or (row := int(log.users.rows([user])[0])) < 0:
+        return np.nan
+    start, end = log.histories.offsets[row : row + 2]
+    return float(log.moments(slice(end - 1, end))[0]) if end > start else np.nan
+
+
 def answer(search: Search, queries: Sequence[Query]) -> list[Found]:
     groups = defaultdict(list)
     found: dict[int, Found] = {}

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data import HeldOut, Split
+from ..data import HeldOut, ItemInfo, Split
 from ..disk.atomic import is_fixed, replacing_folder
 from ..errors import InputError
 from ..evaluation.evaluator import evaluate
 from ..model.learner import Learner
 from ..spec.settings import Settings
 from .model import Model
-from .source import logger
+from .source import Source, logger
 from .storage import (
     MANIFEST,
     OWN_FILES,
@@ -45,7 +45,7 @@ class Replacement:
 
     @classmethod
     def checked(
-        cls, folder: Path, split: Split, start: Model | None, settings: Settings, force: bool
+        cls, folder: Path, source: Source, split: Split, start: Model | None, settings: Settings, force: bool
     ) -> "Replacement | None":
         """Refuses broken data before any training. None where there is nothing to replace."""
         if not is_model(folder):
@@ -54,30 +54,38 @@ class Replacement:
             check_destination(beside(folder, name))
         replacement = cls(folder, split, start.version if start else None, force)
         old = None if force else _intact(folder, settings)
-        if old and (fault := replacement._fault_in_data(old)):
+        if old and (fault := replacement._fault_in_ids(old) or replacement._fault_in_size(old, source)):
             raise WorseModelError(f"{folder} was not replaced: {fault}. Check the log, or pass --force")
         return replacement
 
-    def make_way(self, new: Model) -> None:
+    def make_way(self, new: Model, has_items_file: bool) -> None:
         """Keeps the old model for `roll_back`, or sets the new one aside and raises."""
-        old = _intact(self.folder, new.learner.settings)
-        if old is None:
+        if (old := _intact(self.folder, new.learner.settings)) is None:
             warnings.warn(f"{self.folder} cannot be loaded, so it is replaced unchecked", stacklevel=4)
-            if not own_block_version(self.folder):
-                return
-        elif not self.force and (
-            fault := self._fault_in_ranking(old, new) or self._fault_in_report(old, new)
-        ):
-            save_model(new, refused := beside(self.folder, "refused"))
-            raise WorseModelError(
-                f"{self.folder} was not replaced: {fault}. The new model is in {refused}. "
-                "Check the log, or pass --force"
-            )
-        with replacing_folder(previous := beside(self.folder, "previous"), OWN_FILES, last=MANIFEST) as draft:
-            copy_files(self.folder, draft)
-        logger.info(f"the old model is kept in {previous}")
+        else:
+            if not (has_items_file or self.continued or self._fault_in_ids(old)):
+                _keep_rules(old, new)
+            if not self.force:
+                self._compare(old, new)
+        if old or own_block_version(self.folder):
+            previous = beside(self.folder, "previous")
+            with replacing_folder(previous, OWN_FILES, last=MANIFEST) as draft:
+                copy_files(self.folder, draft)
+            logger.info(f"the old model is kept in {previous}")
 
-    def _fault_in_data(self, old: Model) -> str | None:
+    def _compare(self, old: Model, new: Model) -> None:
+        if not (fault := self._fault_in_ranking(old, new) or self._fault_in_report(old, new)):
+            return
+        if is_training_log(old, self.split.log):  # no export broke: this is an experiment with settings
+            warnings.warn(f"{self.folder} is replaced by a worse model: {fault}", stacklevel=5)
+            return
+        save_model(new, refused := beside(self.folder, "refused"))
+        raise WorseModelError(
+            f"{self.folder} was not replaced: {fault}. The new model is in {refused}. "
+            "Check the log, or pass --force"
+        )
+
+    def _fault_in_ids(self, old: Model) -> str | None:
         log = self.split.log
         events, rows = log.histories.item_counts(len(log.items))[1:], old.items.rows(log.items)
         # Either share may be low for a good reason: a catalogue that has grown, or a log of one day.
@@ -89,9 +97,12 @@ class Replacement:
                 f"it knows the items of only {known:.0%} of the log's events. The log's ids look like "
                 f"{stranger!r}, and the model's like {old.items.texts([1 + old.counts[1:].argmax()])[0]!r}"
             )
-        before = old.report.get("data", {}).get("events", 0)
-        if self.continued is None and log.histories.events < _LEAST_EVENTS * before:
-            return f"it was trained on {before:,} events, and this log has only {log.histories.events:,}"
+        return None
+
+    def _fault_in_size(self, old: Model, source: Source) -> str | None:
+        before, now = old.report.get("data", {}).get("events", 0), self.split.log.histories.events
+        if self.continued is None and source.filters_like(old) and now < _LEAST_EVENTS * before:
+            return f"it was trained on {before:,} events, and this log has only {now:,}"
         return None
 
     def _fault_in_ranking(self, old: Model, new: Model) -> str | None:
@@ -166,6 +177,12 @@ def roll_back(path: str | Path) -> str:
         copy_files(folder, withdrawn)
         copy_files(previous, restored)
     return version
+
+
+def _keep_rules(old: Model, new: Model) -> None:
+    if old.available or old.categories.keys() - new.categories.keys():
+        new.describe(ItemInfo({}, old.categories | new.categories, old.available))
+        logger.info("the old model's categories and availability still hold. --items replaces them")
 
 
 def _intact(folder: Path, settings: Settings) -> Model | None:

@@ -66,7 +66,11 @@ class Source:
         return {
             name: value if isinstance(value, int | float | list | tuple) else str(value)
             for name, value in plain.items()
-        }
+        } | {name: list(value) for name, value in plain.items() if isinstance(value, tuple)}  # as when loaded
+
+    def filters_like(self, model: Model) -> bool:
+        names = [*LATER_FILTERS, "min_rating", *_MINIMUM_COUNTS]
+        return _only(self.to_remember(), names) == _only(model.data_options, names)
 
     @property
     def date_order(self) -> str:

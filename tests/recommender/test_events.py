@@ -148,16 +148,25 @@ def test_bad_requests(aimed, given, message):
         aimed.recommend(["home", "list"], **given)
 
 
-def test_the_server_passes_them_on(aimed):
-    async def post(*bodies):
-        transport = httpx.ASGITransport(create_app(aimed))
-        async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
-            return [(await client.post("/recommend", json=body)).json() for body in bodies]
+@pytest.mark.parametrize(("kind", "gap"), [("cart", DAY), ("cart", 5), ("view", DAY)])
+def test_every_route_passes_them_on_and_a_customer_goes_on_from_the_log(aimed, kind, gap):
+    def post(path, body):
+        transport = httpx.ASGITransport(create_app(model))
+        client = httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1")
+        return asyncio.run(client.post(path, json=body)).json()
 
-    request = asked("cart", DAY)
-    good, bad = asyncio.run(post(request | {"explain": True}, request | {"times": [1]}))
-    assert good["items"][0]["score"] == pytest.approx(aimed.recommend(**request)[0].score)
-    assert "there are 1 times" in bad["error"]
+    whole, model = asked(kind, gap), aimed.copy()
+    scores = dict(model.recommend(**whole))
+    assert next(iter(scores)) == f"{kind}-{gap}"
+    model.use_log({"user": [1, 2], "item": ["home"] * 2, "time": [START, START - DAY], "event": ["view"] * 2})
+    for request in (whole, {"user": 1} | {name: values[1:] for name, values in whole.items()}):
+        for answer in (
+            post("/recommend", request | {"explain": True}),
+            post("/rank", request | {"candidates": list(scores)}),
+            post("/recommend/batch", {"requests": [{"user": 2}, request]})["answers"][1],
+        ):
+            assert {row["item"]: row["score"] for row in answer["items"]} == pytest.approx(scores, abs=1e-5)
+    assert "there are 1 times" in post("/recommend", whole | {"times": [1]})["error"]
 
 
 def test_types_enter_only_when_named_or_aimed_at(events):

@@ -38,6 +38,16 @@ def test_an_export_that_was_cut_short_is_refused_unless_it_continues(folder, his
     assert Recommender(epochs=1).fit(part, out=folder, start_from=folder).version == version(folder)
 
 
+def test_a_filter_may_halve_the_log(histories, table, tmp_path):
+    log = table(histories)
+    log = log.append_column("event", [["view" if row % 3 else "buy" for row in range(len(log))]])
+    Recommender(model="popularity").fit(log, out=tmp_path / "model")
+    bought = Recommender(model="popularity").fit(log, out=tmp_path / "model", events=("buy",))
+    assert bought.version == version(tmp_path / "model")
+    # The checks compare a stored model's options with a new one's.
+    assert bought._model.data_options == Recommender.load(tmp_path / "model")._model.data_options
+
+
 def test_an_export_in_a_jumbled_order_is_refused(folder, histories, table, quick):
     everything = [item for items in histories.values() for item in items]
     random.Random(0).shuffle(everything)
@@ -46,9 +56,27 @@ def test_an_export_in_a_jumbled_order_is_refused(folder, histories, table, quick
         Recommender(**quick).fit(jumbled, out=folder)
 
 
-def test_a_clearly_worse_model_is_set_aside_unless_forced(folder, shop):
+def test_a_worse_experiment_on_the_same_log_only_warns(folder, shop):
     before = version(folder)
-    with pytest.raises(WorseModelError, match="on 500 validation cases, NDCG@10 is"):
+    with pytest.warns(UserWarning, match="worse model: on 500 validation cases, NDCG@10 is"):
+        assert Recommender(model="popularity").fit(shop, out=folder).version == version(folder)
+    assert roll_back(folder) == before
+
+
+def test_retraining_keeps_the_rules_until_an_items_file_replaces_them(shop, tmp_path):
+    def train(**items):
+        Recommender(model="popularity").fit(shop, out=tmp_path / "model", **items)
+        model = Recommender.load(tmp_path / "model")
+        return model.categories, "tent" in model.recommend([], 1000).items
+
+    (file := tmp_path / "items.csv").write_text("item,category,available\ntent,camping,false\n")
+    assert train(items=file) == train() == train(force=True) == (["camping"], False)
+    assert train(items={"desk": "A desk"}) == ([], True)
+
+
+def test_a_clearly_worse_model_is_set_aside_unless_forced(folder, histories, table):
+    before, shop = version(folder), table(histories | {"newcomer": ["tent", "desk", "mouse"]})
+    with pytest.raises(WorseModelError, match="validation cases, NDCG@10 is"):
         Recommender(model="popularity").fit(shop, out=folder)
     assert version(folder) == before
     assert Recommender.load(folder.with_name("model.refused")).settings.model == "popularity"

@@ -198,6 +198,15 @@ def test_no_json_is_a_server_error(ask, history, fields):
     assert (answer.status_code, "error" in answer.json()) in [(200, False), (400, True)]
 
 
+ODD_TIMES = ["1e999", "9" * 400, "0000-00-00", "9999-12-31T23:59:59-23:59", "nan", "²", "\ud800", 10**400]
+DETAILS = st.lists(VALUES | st.text() | st.sampled_from(ODD_TIMES), min_size=1, max_size=1)
+
+
+@given(name=st.sampled_from(["times", "events"]), values=DETAILS)
+def test_no_time_or_type_is_a_server_error(ask, name, values):
+    assert ask(content=json.dumps({"history": ["7"], name: values})).status_code in (200, 400)
+
+
 def test_large_and_stalled_bodies_are_cut_short(ask, monkeypatch):
     async def endless():
         while True:
