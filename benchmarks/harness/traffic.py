@@ -1,18 +1,20 @@
 """A server in a process of its own, and requests to it over loopback."""
 
-import asyncio
 import itertools
 import json
 import os
 import re
+import selectors
+import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
 ROOT = Path(__file__).parents[2]
+_HEAD = re.compile(rb"HTTP/1.1 (\d+).*?content-length: (\d+).*?\r\n\r\n", re.DOTALL)
 
 
 def program(checkout, *words, without=(), **options):
@@ -45,22 +47,30 @@ def request(path, fields):
 
 def load(port, requests, connections, going_on):
     """Goes round the requests while `going_on(sent)`. Gives each one's place, status, body and seconds."""
-    work, answers = itertools.takewhile(going_on, itertools.count()), []
+    work, answers, asked = itertools.takewhile(going_on, itertools.count()), [], {}
 
-    async def connection():
-        reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=1 << 22)
-        for sent in work:
-            place, start = sent % len(requests), time.perf_counter()
-            writer.write(requests[place])
-            head = await reader.readuntil(b"\r\n\r\n")
-            body = await reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
-            answers.append((place, int(head[9:12]), body, time.perf_counter() - start))
-        writer.close()
-        await writer.wait_closed()
+    def send_next(connection):
+        if (sent := next(work, None)) is None:
+            waiting.unregister(connection)
+        else:
+            asked[connection] = sent % len(requests), time.perf_counter(), bytearray()
+            connection.sendall(requests[sent % len(requests)])
 
-    async def all_connections():
-        async with asyncio.timeout(600):
-            await asyncio.gather(*(connection() for _ in range(connections)))
-
-    asyncio.run(all_connections())
+    # Plain sockets, as asyncio's streams would take a tenth of the cores from the server.
+    with selectors.DefaultSelector() as waiting, ExitStack() as stack:
+        for _ in range(connections):
+            connection = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            waiting.register(connection, selectors.EVENT_READ)
+            send_next(connection)
+        while waiting.get_map():
+            ready = waiting.select(600)
+            assert ready, "the server has stopped answering"
+            for connection in (key.fileobj for key, _ in ready):
+                place, start, received = asked[connection]
+                received += (piece := connection.recv(1 << 16))
+                assert piece, "the server closed a connection"
+                if (head := _HEAD.match(received)) and len(received) == head.end() + int(head[2]):
+                    answers.append((place, int(head[1]), received[head.end() :], time.perf_counter() - start))
+                    send_next(connection)
     return answers
