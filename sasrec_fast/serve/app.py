@@ -7,7 +7,7 @@ import hmac
 import math
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,7 +23,7 @@ from starlette.types import Receive, Scope, Send
 from ..errors import InputError
 from . import messages, openapi
 from .messages import MAX_BATCH, MAX_BATCH_BYTES, MAX_BODY_BYTES, MAX_HISTORY, MAX_K, decode, encode
-from .records import Metrics, RequestLog, Tally
+from .records import Metrics, RequestLog, Tally, ids_in
 from .workers import OverloadedError, Workers
 
 if TYPE_CHECKING:
@@ -41,8 +41,8 @@ class _Call(NamedTuple):
     model: "Recommender"  # taken once, so that no answer mixes two
     tally: Tally
 
-    def shown(self, arguments: dict[str, Any], found: "Recommendations") -> dict[str, Any]:
-        self.tally.count(arguments, found)
+    def shown(self, ids: int, found: "Recommendations") -> dict[str, Any]:
+        self.tally.count(ids, found)
         return found.to_dict() | {"model": self.tally.model}
 
 
@@ -128,10 +128,10 @@ class Application:
     async def recommend(self, call: _Call) -> Any:
         arguments = decode(call.body, messages.Explained).arguments()
         explain = arguments.pop("explain", False)
-        (found,) = await self._workers.recommend(call.model, [arguments])
+        found = await self._workers.recommend(call.model, arguments)
         if isinstance(found, InputError):
             raise found
-        answer = call.shown(arguments, found)
+        answer = call.shown(ids_in(arguments), found)
         if explain:
             history, given = (
                 arguments.get("history", ()),
@@ -143,24 +143,23 @@ class Application:
         return answer
 
     async def batch(self, call: _Call) -> Any:
-        requests = [request.arguments() for request in decode(call.body, messages.Batch).requests]
-        lists = await self._workers.recommend(call.model, requests)
+        lists = await self._workers.share(partial(_lists_for, call.model), messages.split_batch(call.body))
         answers = [
-            {"error": str(found)} if isinstance(found, InputError) else call.shown(arguments, found)
-            for arguments, found in zip(requests, lists, strict=True)
+            {"error": str(found)} if isinstance(found, InputError) else call.shown(ids, found)
+            for ids, found in lists
         ]
         return {"answers": answers, "model": call.tally.model}
 
     async def similar(self, call: _Call) -> Any:
         arguments = decode(call.body, messages.Similar).arguments()
         return call.shown(
-            arguments, await self._workers.call(partial(call.model.similar, **arguments, warn=False))
+            ids_in(arguments), await self._workers.call(partial(call.model.similar, **arguments, warn=False))
         )
 
     async def rank(self, call: _Call) -> Any:
         arguments = {"history": ()} | decode(call.body, messages.Rank).arguments()
         return call.shown(
-            arguments, await self._workers.call(partial(call.model.rank, **arguments, warn=False))
+            ids_in(arguments), await self._workers.call(partial(call.model.rank, **arguments, warn=False))
         )
 
     async def items(self, call: _Call) -> Any:
@@ -218,6 +217,24 @@ class Application:
         self._metrics.add(tally, seconds)
         if self._log:
             self._log.add(tally, seconds)
+
+
+def _lists_for(model: "Recommender", bodies: list[bytes]) -> list[tuple[int, Any]]:
+    """For each request of a batch, its number of ids, and its list or its error."""
+    read: list[int | InputError] = []
+
+    def requests() -> Iterator[dict[str, Any]]:
+        for body in bodies:
+            try:
+                arguments = decode(body, messages.Recommend).arguments()
+            except InputError as error:
+                read.append(error)
+            else:
+                read.append(ids_in(arguments))
+                yield arguments
+
+    found = iter(model.recommend_batch(requests(), warn=False))
+    return [(0, each) if isinstance(each, InputError) else (each, next(found)) for each in read]
 
 
 def _json(content: Any, status: int = 200, headers: Any = None) -> Response:

@@ -74,6 +74,10 @@ class Batch(Struct, forbid_unknown_fields=True):
     ]
 
 
+class _UnreadBatch(Struct, forbid_unknown_fields=True):
+    requests: Annotated[list[msgspec.Raw], Meta(max_length=MAX_BATCH)]
+
+
 class Similar(Filtered, kw_only=True):
     """For one item's page: the items most like it, or with `together`, those that were also bought."""
 
@@ -154,6 +158,14 @@ def decode(body: bytes | bytearray, kind: type[Message]) -> Message:
         return msgspec.convert(fields, kind)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise _in_plain_words(str(error), kind) from None
+
+
+def split_batch(body: bytes | bytearray) -> list[bytes]:
+    """Each request's own JSON. Decoding them one by one keeps their ids in the processor's cache."""
+    try:
+        return [*map(bytes, msgspec.json.decode(body, type=_UnreadBatch).requests)]
+    except (msgspec.MsgspecError, ValueError, RecursionError):
+        return [encode(request.arguments()) for request in decode(body, Batch).requests]
 
 
 def encode(content: Any) -> bytes:

@@ -43,12 +43,16 @@ class Tally:
     unknown_ids: int = 0
     unknown_users: int = 0
 
-    def count(self, arguments: dict[str, Any], found: "Recommendations") -> None:
+    def count(self, ids: int, found: "Recommendations") -> None:
         self.lists += 1
         self.fallbacks += found.popular
-        self.ids += sum([len(arguments[name]) for name in _ID_LISTS if name in arguments])
+        self.ids += ids
         self.unknown_ids += len(found.unknown)
         self.unknown_users += found.unknown_user
+
+
+def ids_in(arguments: dict[str, Any]) -> int:
+    return sum([len(arguments[name]) for name in _ID_LISTS if name in arguments])
 
 
 class Metrics:

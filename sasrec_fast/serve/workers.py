@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
@@ -18,8 +19,8 @@ if TYPE_CHECKING:
 MAX_WAIT_SECONDS = 1.0
 # The queue has room for 8 full batches, or for 512 requests for one list.
 MAX_WAITING, _LEAST_WEIGHT = 8_192, 16
-_LISTS_IN_CALL = 128  # a larger kernel call is no quicker for each, and holds up those who wait
-_FEW_LISTS = 8
+_LISTS_IN_CALL = 64  # a larger kernel call is no quicker for each, and holds up those who wait
+_FEW_LISTS = 16  # as many as fill the widest vector register
 
 Result = TypeVar("Result")
 
@@ -49,22 +50,24 @@ class Workers:
         return len(self._queue)
 
     async def call(self, function: Callable[[], Result]) -> Result:
-        return await self._submit(None, [function])[0]
+        return await self._submit(None, [function], [_LEAST_WEIGHT])[0]
 
-    async def recommend(self, model: "Recommender", requests: list[dict[str, Any]]) -> list[Any]:
-        """What `recommend_batch` gives. A long list is shared among the threads, in equal parts."""
-        parts = max(1, -(-len(requests) // _LISTS_IN_CALL))
-        pieces = [
-            requests[len(requests) * n // parts : len(requests) * (n + 1) // parts] for n in range(parts)
-        ]
-        futures = self._submit(model, pieces)
-        if parts == 1:
-            return await futures[0]
+    async def recommend(self, model: "Recommender", request: dict[str, Any]) -> Any:
+        """What `recommend_batch` gives for it."""
+        return await self._submit(model, [request], [_LEAST_WEIGHT])[0]
+
+    async def share(self, function: Callable[[list[Any]], list[Result]], whole: list[Any]) -> list[Result]:
+        """The threads take equal parts of a long list."""
+        parts = -(-len(whole) // _LISTS_IN_CALL)
+        pieces = [whole[len(whole) * n // parts : len(whole) * (n + 1) // parts] for n in range(parts)]
+        weights = [max(len(piece), _LEAST_WEIGHT) for piece in pieces]
+        futures = self._submit(None, [partial(function, piece) for piece in pieces], weights)
         return [found for piece in await asyncio.gather(*futures) for found in piece]
 
-    def _submit(self, model: "Recommender | None", works: list[Any]) -> list[asyncio.Future[Any]]:
+    def _submit(
+        self, model: "Recommender | None", works: list[Any], weights: list[int]
+    ) -> list[asyncio.Future[Any]]:
         loop, now = asyncio.get_running_loop(), time.monotonic()
-        weights = [max(len(work) if model else 0, _LEAST_WEIGHT) for work in works]
         jobs = [_Job(model, *pair, now, loop.create_future()) for pair in zip(works, weights, strict=True)]
         with self._lock:
             late = self._queue and now - self._queue[0].since > MAX_WAIT_SECONDS
@@ -96,11 +99,11 @@ class Workers:
             # Only a share of a short queue, so that all threads have work while answers are being sent.
             most = min(max(_FEW_LISTS, len(queue) // (2 * self._count)), _LISTS_IN_CALL)
             jobs = [first := queue.popleft()]
-            size, loop = len(first.work) if first.model else 0, first.future.get_loop()
-            while (
-                first.model and queue and queue[0].model is first.model and queue[0].future.get_loop() is loop
-            ):
-                if (size := size + len(queue[0].work)) > most:
+            while first.model and queue and len(jobs) < most:
+                if (
+                    queue[0].model is not first.model
+                    or queue[0].future.get_loop() is not first.future.get_loop()
+                ):
                     break
                 jobs.append(queue.popleft())
             self._weight -= sum(job.weight for job in jobs)
@@ -110,8 +113,7 @@ class Workers:
 def _run(jobs: list[_Job]) -> list[Any]:
     if (model := jobs[0].model) is None:
         return [jobs[0].work()]
-    found = iter(model.recommend_batch([request for job in jobs for request in job.work], warn=False))
-    return [[next(found) for _ in job.work] for job in jobs]
+    return model.recommend_batch([job.work for job in jobs], warn=False)
 
 
 def _settle(jobs: list[_Job], results: list[Any], error: Exception | None) -> None:

@@ -64,8 +64,12 @@ def test_a_batch_keeps_its_order_across_workers_and_refuses_requests_singly(ask,
         model.recommend(**fields).items for fields in requests
     ]
     assert ask("/recommend/batch", json={"requests": []}).json() == {"answers": []} | VERSION
-    refusal = ask("/recommend/batch", json={"requests": [{"user": 1}, {"user": 1, "k": 0}]}).json()
-    assert refusal == {"error": "requests[1]: k must be a whole number from 1 to 1,000"}
+    mixed = [{"user": 17, "k": 0}, 5, {"history": [], "categories": ["z"]}, {"user": 17}]
+    wrong, _, _, right = ask("/recommend/batch", content=json.dumps({"requests": mixed})).json()["answers"]
+    assert wrong == {"error": "k must be a whole number from 1 to 1,000"}
+    assert [row["item"] for row in right["items"]] == model.recommend(user=17).items
+    marked = json.dumps({"requests": [{"history": ["\ud800"]}, {"user": 17}]}).encode("utf-8-sig")
+    assert ask("/recommend/batch", content=marked).json()["answers"][1]["items"]
     assert ask("/recommend/batch", json={"requests": requests * 2}).status_code == 400
 
 
@@ -150,6 +154,7 @@ def test_waiting_requests_share_a_call_and_too_many_are_refused_at_once(client_o
 
     monkeypatch.setattr(slow, "recommend_batch", held_up)
     monkeypatch.setattr(workers, "MAX_WAITING", 10 * 16)
+    monkeypatch.setattr(workers, "_FEW_LISTS", 8)
     monkeypatch.setattr(workers, "MAX_WAIT_SECONDS", 1000)
     (*answers, refused), late, health = asyncio.run(crowd())
     assert (refused.status_code, late.status_code, health.status_code) == (503, 503, 200)
