@@ -106,11 +106,11 @@ def test_a_log_that_never_pauses_is_read_with_the_next_model(live, other, tmp_pa
     assert live.current.history_of("bob") == ["flour", "flour"]
 
 
-def test_the_log_is_read_as_the_new_model_read_its_own(live, tmp_path):
-    (tmp_path / "log.csv").write_text(
-        "user,item,event\nann,tent,buy\nann,desk,view\nbob,desk,buy\nbob,tent,buy\n"
-    )
+def test_the_log_is_read_as_the_new_model_read_its_own(tmp_path):
+    log, folder = tmp_path / "log.csv", tmp_path / "model"
+    log.write_text("user,item,event\nann,tent,buy\nann,desk,view\nbob,desk,buy\nbob,tent,buy\n")
+    Recommender(model="popularity").fit(log, out=folder, events="buy")
+    live = LiveModel(folder, data=log)
+    assert live.current.history_of("ann") == ["tent"]
+    Recommender(model="popularity").fit(log, out=folder)
     assert settled(live).history_of("ann") == ["tent", "desk"]
-    Recommender(model="popularity").fit("log.csv", out="model", force=True, events="buy")
-    (tmp_path / "items.csv").write_text("item,available\n")
-    assert settled(live).history_of("ann") == ["tent"]
