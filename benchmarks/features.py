@@ -21,6 +21,7 @@ import numpy as np
 from sasrec_fast import InputError, Recommender
 from sasrec_fast.data import ItemInfo, Log, read_items, read_log
 from sasrec_fast.data.types import type_code
+from sasrec_fast.training.events import Epoch
 
 from .future import Case, past_and_last_events
 
@@ -84,9 +85,12 @@ def epoch(log: Log, file: str) -> Result:
     items = read_items(file)
     seconds: dict[str, list[float]] = {"ids": [], "text": []}
     for name, given in 2 * [("ids", None), ("text", items)]:
-        model = Recommender(epochs=3, eval_every=0, refit=False, signals="none").fit(log, items=given)
-        seconds[name].append(model.report["train_seconds"] / 3)
-    found = {name: min(each) for name, each in seconds.items()}
+        events: list[object] = []
+        model = Recommender(epochs=5, eval_every=0, refit=False, signals="none")
+        model.fit(log, items=given, callbacks=[events.append])
+        # The first epoch's time includes the first weights.
+        seconds[name] += [event.seconds for event in events if isinstance(event, Epoch)][1:]
+    found = {name: statistics.median(each) for name, each in seconds.items()}
     return found | {"ratio": found["text"] / found["ids"]}, found["text"] <= 1.25 * found["ids"]
 
 

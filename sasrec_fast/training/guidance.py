@@ -18,7 +18,7 @@ _FIRST_SHARE, _FIRST_EVENTS = 0.7, 32
 # In an epoch at a mean rate r, a rare item's row keeps exp(-_PULL * r) of its distance from what its
 # features foretell. With _OWN_EVENTS events, an item feels half of that pull.
 _PULL, _OWN_EVENTS = 1100.0, 8
-_MOST_PULLS, _EVENTS_A_PULL = 8, 3  # in an epoch; and for each item, which bounds their cost
+_MOST_PULLS, _EVENTS_A_PULL = 8, 6  # in an epoch; and for each item, which bounds their cost
 
 
 class Guidance:
