@@ -110,7 +110,7 @@ def _validated(side: _Side, cases: HeldOut) -> np.ndarray:
         return np.zeros(len(cases), bool)
     validation, test = (model.measured.held_out(side.log, part) for part in ("validation", "test"))
     # A mixer learns from every visit of a user who is only for validation.
-    whole_users = np.setdiff1d(validation.users, test.users) if model.learner.signals else []
+    whole_users = np.setdiff1d(validation.users, test.users) if model.learner.signals else test.users[:0]
     return _among(cases, validation) | np.isin(cases.users, whole_users)
 
 

@@ -211,4 +211,6 @@ def test_a_split_without_validation_still_gets_signals(log, model, own_test):
 def test_compare_leaves_out_the_visits_that_fitted_a_mixer(log, model):
     rule = Recommender("paper-sparse", model="popularity").fit(log)
     compared = model.compare(rule, log, method="leave-one-out").a.case_users
-    assert len(compared) > 100 and not np.isin(compared, read_split(log).validation.users).any()
+    assert (
+        len(compared) > 100 and not np.isin(compared, model.evaluate(log, on="validation").case_users).any()
+    )
