@@ -114,7 +114,11 @@ setup(
         "sasrec_fast.kernels.cpu",
         "sasrec_fast.kernels.gpu",
     ],
-    package_data={"sasrec_fast.studies": ["*.jinja"], "sasrec_fast.serve": ["*.html"]},
+    package_data={
+        "sasrec_fast": ["py.typed"],
+        "sasrec_fast.studies": ["*.jinja"],
+        "sasrec_fast.serve": ["*.html"],
+    },
     package_dir={"sasrec_fast.kernels": "kernels"},
     ext_modules=[
         Extension(

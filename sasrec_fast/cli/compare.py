@@ -11,7 +11,7 @@ from .results import print_metrics
 from .terminal import json_option, print_json
 
 
-@click.command()
+@click.command("compare")
 @click.argument("model_a")
 @click.argument("model_b")
 @click.argument("data")

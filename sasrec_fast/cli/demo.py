@@ -20,7 +20,7 @@ _SETTINGS: dict[str, Any] = {
 }
 
 
-@click.command()
+@click.command("demo")
 @click.option("--out", metavar="MODEL", help="Also save the model, to try other commands on.")
 @json_option
 @machine_options

@@ -11,7 +11,7 @@ from .options import threads_option
 from .terminal import json_option, print_json, print_table
 
 
-@click.command()
+@click.command("doctor")
 @json_option
 @threads_option
 def command(as_json: bool) -> None:

@@ -12,7 +12,7 @@ from .results import print_metrics
 from .terminal import json_option, print_json
 
 
-@click.command()
+@click.command("evaluate")
 @click.argument("model")
 @click.argument("data")
 @click.option(

@@ -9,7 +9,7 @@ from .options import load_model, machine_options, seen_option
 from .terminal import json_option, note, print_json
 
 
-@click.command()
+@click.command("export")
 @click.argument("model")
 @click.option("--onnx", metavar="FILE", help="Write an ONNX graph, and its id list beside it.")
 @click.option("--vectors", metavar="FOLDER", help="Write item vectors and ids, for a vector index.")

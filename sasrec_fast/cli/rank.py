@@ -10,7 +10,7 @@ from .results import print_list
 from .terminal import json_option, print_json
 
 
-@click.command()
+@click.command("rank")
 @click.argument("model")
 @click.argument("history", nargs=-1, metavar="[ITEM]...")
 @click.option("--candidate", multiple=True, metavar="ITEM", help="An item to rank. May be repeated.")

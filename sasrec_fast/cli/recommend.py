@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from ..recommender import Recommender
 
 
-@click.command()
+@click.command("recommend")
 @click.argument("model")
 @click.argument("history", nargs=-1, metavar="[ITEM]...")
 @click.option("--data", metavar="DATA", help="Recommend for every user in this log, or for --user.")

@@ -5,7 +5,7 @@ import click
 from .terminal import note
 
 
-@click.command()
+@click.command("rollback")
 @click.argument("model")
 def command(model: str) -> None:
     """Bring back the model that `train` last replaced in MODEL. A second call undoes the first."""

@@ -15,7 +15,7 @@ from .terminal import note
 _MOST_WORKERS = 4  # by default: beyond that, parsing and printing on one core set the pace
 
 
-@click.command()
+@click.command("serve")
 @click.argument("model")
 @click.option("--data", metavar="DATA", help="The log in which a request's user is looked up.")
 @items_option

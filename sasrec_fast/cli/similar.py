@@ -9,7 +9,7 @@ from .results import print_list
 from .terminal import json_option, print_json
 
 
-@click.command()
+@click.command("similar")
 @click.argument("model")
 @click.argument("item")
 @click.option("--together", is_flag=True, help="List what was also bought with ITEM, from the counts.")

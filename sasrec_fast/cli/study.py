@@ -22,7 +22,7 @@ _UNRECORDED_FLAGS = ("out", "cache", "timing", "as_json", "threads")
 _COUNT: Any = {"type": click.IntRange(1, 10**6), "metavar": "N"}
 
 
-@click.command()
+@click.command("study")
 @click.argument("name", type=click.Choice(list(STUDIES)), metavar="NAME")
 @click.argument("data")
 @click.option("--out", required=True, metavar="DIR", help="The folder for CSV, PNG, JSON and NAME.html.")

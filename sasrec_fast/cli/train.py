@@ -13,7 +13,7 @@ from .setting_options import overrides_from, setting_options
 from .terminal import json_option, note, print_json
 
 
-@click.command()
+@click.command("train")
 @click.argument("data")
 @click.option("--out", required=True, metavar="MODEL", help="The folder to write the model to.")
 @click.option("--resume", is_flag=True, help="Continue an interrupted run with the same --out.")

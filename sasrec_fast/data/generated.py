@@ -37,7 +37,7 @@ SHAPES = {
 
 
 def generated_like(name: str, scale: float = 1.0, seed: int = 0, *, items: int | None = None) -> Log:
-    """A log shaped like one of `SHAPES`, with `scale` times its users and events.
+    """A log shaped like "ml-1m", "games" or "large", with `scale` times its users and events.
 
     The catalogue keeps its size, unless `items` is given or it would outnumber a quarter of the events.
     """

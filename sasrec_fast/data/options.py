@@ -17,7 +17,10 @@ TARGETS = ("visit", "last", "first", "every")
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """Columns are given by name, or by number from 1. Left out, they are found by their usual names."""
+    """Columns are given by name, or by number from 1. Left out, they are found by their usual names.
+
+    Each field is the flag of the same name: `sasrec-fast inspect --help` describes them.
+    """
 
     format: str = "auto"
     user_col: str | None = None

@@ -56,10 +56,12 @@ class Evaluation:
 
     @property
     def unknown_targets(self) -> int:
+        """How many targets the model does not know. They are misses."""
         return int((self.answers.items == 0).sum())
 
     @property
     def seen_targets(self) -> int:
+        """How many targets their user had before. They are misses where seen items are removed."""
         return int(self.seen.sum())
 
     @property
@@ -68,7 +70,7 @@ class Evaluation:
 
     @cached_property
     def ranks(self) -> dict[str, np.ndarray]:
-        """Each case's best."""
+        """By protocol, each case's best place, counted from 0. A miss is 2^31 - 1."""
         starts = self.answers.offsets[:-1]
         return {name: np.minimum.reduceat(ranks, starts) for name, ranks in self.answer_ranks.items()}
 
@@ -88,6 +90,7 @@ class Evaluation:
         return np.add.reduceat((ranks < k) / np.log2(ranks + 2), self.answers.offsets[:-1]) / ideal
 
     def metric(self, protocol: str, metric: str) -> float:
+        """One figure at any cut-off, as in `metric("full", "ndcg@10")`."""
         return float(self.values(protocol, metric).mean())
 
     def where(self, chosen: np.ndarray) -> "Evaluation":

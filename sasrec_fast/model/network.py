@@ -18,7 +18,10 @@ from .parameters import SASRecParameters
 
 
 class SASRec(SASRecParameters):
-    """The same function and state_dict as `ReferenceSASRec`, with no work spent on padding."""
+    """The same function and state_dict as `ReferenceSASRec`, with no work spent on padding.
+
+    It reads only its layers' weights, so it refuses a hook, a layer of another kind or a changed `eps`.
+    """
 
     def __init__(self, config: SASRecConfig, backend: str = "auto") -> None:
         check_choice("back end", backend, BACKENDS)

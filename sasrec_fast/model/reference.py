@@ -12,6 +12,8 @@ from .parameters import SASRecParameters
 
 
 class ReferenceSASRec(SASRecParameters):
+    """SASRec in plain padded PyTorch, with the same config and state_dict as `SASRec`."""
+
     def forward(self, batch: Any, columns: Mapping[str, Tensor] | None = None) -> Tensor:
         """Left-padded ids [B, n], and any of the config's columns likewise, to states [B, n, D]."""
         config = self.config

@@ -20,6 +20,8 @@ HEAD_SHARE = 0.2  # of the items
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Breakdown(Evaluation):
+    """The `Evaluation` that `Recommender.evaluate` gives. Its protocols are `full` and `sampled`."""
+
     log: Log
     held_out: HeldOut
 

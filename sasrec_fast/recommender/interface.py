@@ -48,8 +48,9 @@ from .vectors import export_vectors
 
 
 class Recommender:
-    """A model with its catalogue. `preset` defaults to `auto`, and `settings` (see `Settings`) override it.
+    """A model with its catalogue. `preset` defaults to `auto`, and `settings` override it.
 
+    Settings are those of `sasrec-fast train`, such as `dim=64` or `max_len=100`: see docs/training.md.
     `block` may be a module class of your own, and `loss` a function: see docs/research.md.
 
     Wherever `data` is taken, it is a file, a folder, a pandas, Polars or Arrow table, or a `Log`; further
@@ -72,7 +73,7 @@ class Recommender:
     def load(
         cls, path: str | Path, *, backend: str = "auto", device: str = "cpu", block: Any = None
     ) -> "Recommender":
-        """No code is stored, so a model that was trained with `block` needs it again."""
+        """Opens a model folder. It holds no code, so a model that was trained with `block` needs it again."""
         loaded = cls(backend=backend, device=device, block=block)
         model = load_model(path, backend, device, block=loaded._overrides.get("block", ""))
         if block is not None and not model.learner.settings.block:
@@ -81,7 +82,7 @@ class Recommender:
 
     @classmethod
     def from_network(cls, network: SASRec, items: Ids | Items, counts: Any = None) -> "Recommender":
-        """Around a network trained elsewhere. `items` are the ids of rows 1 and up, `counts` their events."""
+        """Wraps a network that you trained. `items` are the ids of rows 1 and up, `counts` their events."""
         return cls()._holding(Model.around(network, items if isinstance(items, Ids) else Ids(items), counts))
 
     def fit(
@@ -104,6 +105,9 @@ class Recommender:
         With `out` the model is saved there, and checkpoints are kept that `resume` continues from. It takes
         `force` to replace a model that is clearly better. Further `seeds` train again, for `report["seeds"]`
         alone. The model learns from `items` and `item_vectors`, which are as for `add_items`.
+
+        `callbacks` hear the events of `sasrec_fast.training.events`. Under torchrun, `team` comes from
+        `sasrec_fast.training.distributed.processes`.
         """
         if resume and out is None:
             raise InputError("resume needs `out`, beside which the checkpoint lies")
@@ -140,6 +144,7 @@ class Recommender:
         return self
 
     def save(self, path: str | Path) -> None:
+        """Writes a model folder. An earlier model there is replaced whole or not at all."""
         save_model(self._as_edited(), path)
 
     def evaluate(
@@ -158,6 +163,7 @@ class Recommender:
         """Scores events of `data` that the weights have not learnt from: all, or a seeded sample of `users`.
 
         On the training log those are the run's own `test` or `validation` cases, and on a longer one the new.
+        The `sampled` protocol ranks among `negatives` items, drawn by `sampling` with this `seed`.
         """
         check_choice("held-out set", on, ("test", "validation"))
         sample = None if users is None else _positive("users", users)
@@ -214,6 +220,9 @@ class Recommender:
 
         With `user`, the history follows that user's events in the log that `use_log` was given. `times` and
         `events` are the history's times and types, for a model that reads them.
+
+        The list keeps to the ids in `allow` and to `categories`, and leaves out the ids in `deny`. Unknown
+        ids are skipped, with a warning unless `warn` is off. It is safe to call from several threads.
         """
         query = self._query(history, k, user, exclude_seen, allow, deny, categories, warn, times, events)
         if warn and not len(query.history) and not self._model.counts.any():
@@ -387,14 +396,17 @@ class Recommender:
 
     @property
     def items(self) -> Ids:
+        """The catalogue. `items.tolist()` gives every id."""
         return self._model.items
 
     @property
     def titles(self) -> Mapping[str, str]:
+        """Each title, by its item's id."""
         return self._model.titles
 
     @property
     def categories(self) -> list[str]:
+        """The names that `categories=` may take."""
         return list(self._rules.members)
 
     @property
@@ -404,6 +416,7 @@ class Recommender:
 
     @property
     def settings(self) -> Settings:
+        """The settings in force, as attributes such as `settings.dim`."""
         return self.learner.settings
 
     @property
@@ -413,6 +426,7 @@ class Recommender:
 
     @property
     def learner(self) -> Learner:
+        """The model in item rows rather than ids. Its interface is internal."""
         return self._model.learner
 
     @property

@@ -17,9 +17,11 @@ _RISING = 1.5  # times an item's usual share of events
 
 @dataclass(frozen=True)
 class Explanation:
+    """`score` is the sum of `parts`: `network`, and any `popularity`, `own_history` and `transitions`."""
+
     item: str
     score: float
-    parts: dict[str, float]  # `network`, and with signals `popularity`, `own_history` and `transitions`
+    parts: dict[str, float]
     reasons: list[str]  # in words, for the parts that raise the score, the largest first
 
 

@@ -22,7 +22,10 @@ class Recommendation(NamedTuple):
 
 
 class Recommendations(list[Recommendation]):
-    """Best first. `popular` marks the answer to a history with no known item: scores are shares of events."""
+    """A list of (item, score), best first. `unknown` has the ids that were skipped, and `titles` any titles.
+
+    `popular` marks the answer to a history with no known item: its scores are shares of events.
+    """
 
     def __init__(
         self,

@@ -9,6 +9,8 @@ from ..spec.settings import Settings
 
 @dataclass(frozen=True)
 class Started:
+    """Sent before the first epoch, and again before a refit."""
+
     settings: Settings
     backend: str
     parameters: int

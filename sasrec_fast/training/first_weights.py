@@ -11,7 +11,7 @@ from ..signals.counts import Counts
 from ..signals.popularity import EVENTS
 from ..signals.transitions import EARLIER, LATER
 
-# Chosen on validation data: docs/presets.md has the comparisons.
+# Chosen on validation data: docs/presets.md has the reasons.
 _ROW_LENGTH = 0.3
 _BRANCH_SCALE, _POSITION_SCALE = 0.1, 0.3  # so that the last item's row reaches the scores
 _ROUNDS = 4  # of subspace iteration

@@ -16,7 +16,7 @@ Values = dict[str, Any]
 
 # What a row leaves out is `Settings`' default, which is the paper's.
 _PAPER: Values = {"select": "sampled", "eval_every": 5}
-# Chosen on validation data: docs/presets.md has the comparisons.
+# Chosen on validation data: docs/presets.md has the reasons.
 _SOFTMAX: Values = {
     "loss": "sampled-softmax",
     "negatives": 1024,
