@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8
 
 .DEFAULT_GOAL := demo
-.PHONY: demo setup test test-triton test-lowest lint bench gpu-check gpu-compile clean
+.PHONY: demo setup test test-triton test-lowest lint docs bench gpu-check gpu-compile clean
 .PHONY: sanitize check-clang check-no-openmp check-aarch64 check-installs
 
 demo: $(VENV)/.libraries $(VENV)/.package
@@ -38,6 +38,9 @@ lint: $(VENV)/.tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy sasrec_fast
+
+docs: $(VENV)/.tools
+	$(BIN)/python -m mkdocs build --strict
 
 bench: setup
 	$(BIN)/pytest benchmarks --benchmark-only $(ARGS)

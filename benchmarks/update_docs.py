@@ -6,8 +6,9 @@ A result file is JSON with `"tables": {NAME: {"columns": [...], "rows": [[...], 
     <!-- results FILE#NAME -->
     <!-- /results -->
 
-`FILE#NAME | column | column = New heading` keeps only the first column and those named. Several such parts,
-with `;` between them, are set side by side, matched by their first columns, in the first part's order.
+`FILE#NAME | column | column = New heading` keeps only the first column and those named, and `| without TEXT`
+drops the rows that hold this text. Several such parts, with `;` between them, are set side by side, matched
+by their first columns, in the first part's order.
 """
 
 import json
@@ -59,14 +60,16 @@ def _look_up(source, results):
 
 
 def _picked(table, picks, source):
-    columns = table["columns"]
+    unwanted = [pick.removeprefix("without ") for pick in picks if pick.startswith("without ")]
+    rows = [row for row in table["rows"] if not any(text in cell for text in unwanted for cell in row)]
+    columns, picks = table["columns"], [pick for pick in picks if not pick.startswith("without ")]
     kept = [(0, columns[0])] if picks else list(enumerate(columns))
     for pick in picks:
         name, _, heading = pick.partition(" = ")
         if name not in columns:
             raise LookupError(f"{source} has no column {name!r}, only: {', '.join(columns)}")
         kept.append((columns.index(name), heading or name))
-    return [heading for _, heading in kept], [[row[i] for i, _ in kept] for row in table["rows"]]
+    return [heading for _, heading in kept], [[row[i] for i, _ in kept] for row in rows]
 
 
 def stale_pages(root=ROOT):

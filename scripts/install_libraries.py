@@ -15,7 +15,8 @@ from pathlib import Path
 TORCH = "torch==2.13.0"
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 SETTINGS = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))
-NOT_FOR_LOWEST = ("triton", "ruff", "mypy", "build")  # `make test-triton-3.6` tries Triton's lowest
+# `make test-triton-3.6` tries Triton's lowest.
+NOT_FOR_LOWEST = ("triton", "ruff", "mypy", "build", "mkdocs")
 # All but the text models, which are large and in no test.
 EXTRAS = {
     name: group for name, group in SETTINGS["project"]["optional-dependencies"].items() if name != "text"

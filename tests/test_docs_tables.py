@@ -39,6 +39,11 @@ def test_tables_are_joined_by_their_first_columns(results):
     assert tool.filled(page(request), results) == page(request, table)
 
 
+def test_rows_can_be_left_out(results):
+    request, table = "run#ours | time | without x", "| model | time |\n| --- | --: |\n| b | 20 |\n"
+    assert tool.filled(page(request), results) == page(request, table)
+
+
 def test_an_edited_figure_is_found(results, tmp_path):
     fresh = tool.filled(page("run#ours"), results)
     (tmp_path / "README.md").write_text(fresh.replace("1.5", "0.5"))
