@@ -54,14 +54,15 @@ def fit_mixer(examples: Examples, seed: int) -> Mixer:
     first, second, steps = torch.zeros_like(flat), torch.zeros_like(flat), min(_STEPS, 40 + cases // 2)
     for step in range(1, steps + 1):
         batch = torch.randperm(cases, generator=random)[:_BATCH]
+        # index_select copies whole rows, which is several times quicker than indexing.
+        *own, own_logits, own_absent, own_worth = (
+            part.index_select(0, batch) for part in (evidence, traits, context, logits, absent, worth)
+        )
         with torch.enable_grad():
             weight, mixer = unpacked(flat.requires_grad_())
-            own = traits[batch]
-            scores = (
-                weight * logits[batch] + own @ mixer.trend + mixer.bonus(evidence[batch], own, context[batch])
-            )
-            likelihood = ((scores + absent[batch]).softmax(1) + _HOPELESS).log()
-            loss = _PRIOR / cases * flat.square().sum() - (likelihood * worth[batch]).sum() / len(batch)
+            scores = weight * own_logits + own[1] @ mixer.trend + mixer.bonus(*own)
+            likelihood = ((scores + own_absent).softmax(1) + _HOPELESS).log()
+            loss = _PRIOR / cases * flat.square().sum() - (likelihood * own_worth).sum() / len(batch)
             (gradient,) = torch.autograd.grad(loss, flat)
         first.lerp_(gradient, 0.1), second.lerp_(gradient.square(), 0.01)
         move = first / (1 - 0.9**step) / ((second / (1 - 0.99**step)).sqrt() + 1e-8)

@@ -50,8 +50,11 @@ struct Extras {
 
   template <class Visit>
   void for_bonuses(Index user, Visit visit) const {
-    for (Index i = items ? items.starts[user] : 0; items && i < items.ends[user]; ++i)
-      visit(items.values[i], bonuses[i]);
+    if (!items) return;
+    // In locals, as the compiler cannot tell that `visit` leaves the members alone.
+    const float* bonus = bonuses.data + items.starts[user];
+    for (const int32_t *item = items.begin(user), *end = items.end(user); item < end; ++item)
+      visit(*item, *bonus++);
   }
 };
 
@@ -188,10 +191,11 @@ class Ranker {
       for (int t = 0; t < tile.tokens; ++t) {
         const Index user = tile.sources[t];
         const auto cell = [&](int32_t item, float bonus) {
-          if (item) visit((item - 1) / BLOCK_ROWS, Cell{item, t, bonus});
+          if (item) visit(uint32_t(item - 1) / BLOCK_ROWS, Cell{item, t, bonus});
         };
         extras.for_bonuses(user, cell);
-        for (Index i = 0; exclude && i < exclude.length(user); ++i) cell(exclude.begin(user)[i], -INF);
+        if (exclude)
+          std::for_each(exclude.begin(user), exclude.end(user), [&](int32_t item) { cell(item, -INF); });
       }
     };
     Index* const starts = tile.arena.zeros<Index>(blocks + 2);
@@ -209,7 +213,8 @@ class Ranker {
         const int vectors = std::min(STRIP_VECTORS, tile.vectors - v);
         tile.multiply(scores, {table[first], table.dim, 1}, states.from(0, v), {rows, table.dim, vectors});
         for (int row = 0; extras.bias.size && row < rows; ++row) {
-          for (int c = 0; c < vectors; ++c) scores[row][c] += extras.bias[first + row];
+          const float bias = extras.bias[first + row];
+          for (int c = 0; c < vectors; ++c) scores[row][c] += bias;
         }
         for (; cell < cells + starts[block + 1] && cell->token < (v + vectors) * LANES; ++cell) {
           float& score = scores.floats(cell->item - first)[cell->token - v * LANES];

@@ -43,7 +43,8 @@ class Mixer(NamedTuple):
     def bonus(self, evidence: Tensor, traits: Tensor, context: Tensor) -> Tensor:
         """[B, K], from evidence [B, K, EVIDENCE], traits [B, K, TRAITS] and context [B, CONTEXT]."""
         of_evidence, of_traits, of_context, biases = self.hidden.split([EVIDENCE, TRAITS, CONTEXT, 1])
-        units = F.relu(evidence @ of_evidence + traits @ of_traits + (context @ of_context + biases)[:, None])
+        units = (evidence @ of_evidence).add_(traits @ of_traits)
+        units = units.add_((context @ of_context + biases)[:, None]).relu_()
         return (evidence @ self.direct + units @ self.out[:-1] + self.out[-1]) * (evidence.sum(-1) > 0)
 
 
