@@ -47,7 +47,7 @@ class ProgressDisplay:
 
     def start(self, event: Started) -> None:
         self.__exit__(None, None, None)
-        if self.last_epoch and not event.settings.refit:
+        if self.last_epoch and (event.validation_total or not event.settings.refit):
             note(f"training again with seed {event.settings.seed}")
         elif self.last_epoch:
             note(f"learning from the held-out events too, to epoch {event.last_epoch}")

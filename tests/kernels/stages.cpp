@@ -195,8 +195,9 @@ void check_step(const Batch& batch, Out table) {
 
   for (const bool lazy : {false, true}) {
     const Out dense = noise(network.dense_size);
-    const Adam adam({dense}, {true}, {table}, DIM, room<float>(2 * dense.size), room<float>(2 * table.size),
-                    room<int32_t>(lazy * table.size / DIM), {.9, .98, 1e-3, .1, .5, .91, lazy});
+    const Adam adam({dense}, {true}, {MuonShape{}}, {table}, DIM, room<float>(2 * dense.size),
+                    room<float>(2 * table.size), room<int32_t>(lazy * table.size / DIM),
+                    {.9, .98, 1e-3, .1, .5, .91, lazy});
     for (const int step : {0, 5})
       adam.apply(constant(found.dense), {found.rows.data, rows}, {found.values.data, rows * DIM}, .1, step, THREADS);
     show("adam, dense", dense), show("adam, table", table);

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from sasrec_fast import InputError, Recommender
-from sasrec_fast.data import shop_log
+from sasrec_fast.data import read_log, shop_log
 from sasrec_fast.spec.settings import MODELS
 
 STORED = Path(__file__).parent / "stored"
@@ -39,12 +39,19 @@ def test_every_model_comes_back_the_same(name, tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])
-def test_format_1_still_ranks_as_it_did(backend):
-    """Trained on the generated shop log. Never remake it: add a folder for each new version."""
-    expected = json.loads((STORED / "format-1.json").read_text())
-    found = Recommender.load(STORED / "format-1", backend=backend).recommend(expected["history"])
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
+def test_each_format_still_ranks_as_it_did(name, backend):
+    """Trained on the generated shop log. Never remake one: add a folder for each new version."""
+    expected = json.loads((STORED / f"{name}.json").read_text())
+    found = Recommender.load(STORED / name, backend=backend).recommend(expected["history"])
     assert found.items == expected["items"]
     assert [score for _, score in found] == pytest.approx(expected["scores"], abs=1e-4)
+
+
+def test_a_prepared_log_of_format_1_opens_whole():
+    stored, log = read_log(STORED / "prepared-1"), shop_log(20)
+    assert list(map(stored.items.texts, stored.histories)) == list(map(log.items.texts, log.histories))
+    assert stored.users == log.users and stored.moments().tolist() == log.moments().tolist()
 
 
 def edit(name, change):
