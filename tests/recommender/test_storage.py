@@ -49,9 +49,11 @@ def test_each_format_still_ranks_as_it_did(name, backend):
 
 
 def test_a_prepared_log_of_format_1_opens_whole():
-    stored, log = read_log(STORED / "prepared-1"), shop_log(20)
-    assert list(map(stored.items.texts, stored.histories)) == list(map(log.items.texts, log.histories))
-    assert stored.users == log.users and stored.moments().tolist() == log.moments().tolist()
+    log = read_log(STORED / "prepared-1")
+    histories = dict(zip(log.users, map(log.items.texts, log.histories), strict=True))
+    assert histories == {"bo": ["tent"], "ann": ["17850.0", "tent"]}
+    assert (log.moments() - 1_700_000_000).tolist() == [3, 1, 2]
+    assert log.items.rows([17850]).all()
 
 
 def edit(name, change):
