@@ -94,6 +94,10 @@ def main(arguments: list[str] | None = None) -> int:
     if refusal := TritonBackend().refusal(device, torch.float32):
         print(f"error: the triton back end cannot run: {refusal}", file=sys.stderr)
         return 2
+    if options.worker and options.tiny:  # Triton's own interpreter gets some of the kernels' types wrong
+        from tests.gpu.strict_interpreter import install
+
+        install()
     if options.worker:
         checks = PARTS[options.worker].checks(Workload(options.tiny))
         run_checks(checks, lambda row: print(_ROW + json.dumps(row), flush=True))
