@@ -45,6 +45,11 @@ def continued_settings(model: Model, split: Split, preset: str | None, overrides
     old = model.learner.settings.to_dict()
     if model.learner.knows_users:
         raise InputError(f"a {old['model']} model has a row for each user, and cannot be continued")
+    target, targets_before = split.log.target_event, (old["aim"], model.data_options.get("target_event"))
+    if target and old["model"] == "sasrec" and target not in targets_before:
+        raise InputError(
+            f"the model that --from continues does not aim at {target!r}. Train a new one for --target-event"
+        )
     fixed = (*_FIXED_BY_WEIGHTS, *["text_model"] * bool(model.features))
     _refuse_changes(old, overrides, fixed, "the model that --from continues")
     if (values := inherited_values(model, preset)) is None:

@@ -21,24 +21,25 @@ NO_COLUMNS: Columns = {}
 
 def request_columns(
     settings: Settings, known: np.ndarray, times: Items | None, events: Items | None, warn: bool, since: float
-) -> Columns:
-    """For the `known` ones among a history's items. What the model does not read is only checked.
+) -> tuple[Columns, list[str]]:
+    """For the `known` ones among a history's items, with the event types that the model lacks.
 
-    `since` is the time of the event before the history, or NaN.
+    What the model does not read is only checked. `since` is the time of the event before the history, or NaN.
     """
-    columns = {}
+    columns, strange = {}, []
     if times is not None:
         moments = np.array([*map(_seconds, _one_each(times, "times", len(known)))])
         if (np.diff(moments[~np.isnan(moments)]) < 0).any():
             raise InputError("the times must not fall: give the history oldest first")
         columns[GAP] = gap_steps(np.append(since, moments))[1:]
     if events is not None:
-        names = ["" if name is None else type_name(name) for name in _one_each(events, "events", len(known))]
-        if warn and settings.event_types and (strange := set(names) - {"", *settings.event_types}):
+        names = ["" if _is_blank(n) else type_name(n) for n in _one_each(events, "events", len(known))]
+        strange = sorted(set(names) - {"", *settings.event_types}) if settings.event_types else []
+        if warn and strange:
             known_types = ", ".join(settings.event_types)
             warnings.warn(f"the model knows no event type {min(strange)!r}, only {known_types}", stacklevel=4)
         columns[TYPE] = np.array([*map(type_code, names)], np.uint32)
-    return {name: columns[name][known] for name, _ in settings.columns() if name in columns}
+    return {name: columns[name][known] for name, _ in settings.columns() if name in columns}, strange
 
 
 def joined_columns(parts: list[tuple[int, Columns]]) -> Columns:
@@ -56,13 +57,18 @@ def _one_each(values: Items, what: str, count: int) -> list[object]:
     return listed
 
 
+def _is_blank(value: object) -> bool:
+    """As Python, NumPy and pandas leave a cell empty."""
+    return value is None or str(value) in ("nan", "NaT", "<NA>")
+
+
 def _seconds(time: object) -> float:
     """As `Log.moments` gives them. NaN is unknown."""
     if isinstance(time, np.generic):
         time = time.item()
     if isinstance(time, date):
         time = time.isoformat()
-    if time is None or time == "NaT" or (isinstance(time, float) and math.isnan(time)):
+    if _is_blank(time):
         return math.nan
     if isinstance(time, str) and (number := dates.number(time)):
         time = number[0] + number[1] / dates.NANOS

@@ -131,7 +131,7 @@ class Fitting:
         self._take_own_descriptions()
         if self.model:
             self.features = self.described.features(self.settings, self.split.log.items, self.old)
-            if bool(self.features) != bool(self.model.features):
+            if bool(self.features or (self.old and self.old.features)) != bool(self.model.features):
                 raise InputError("the first seed had other descriptions of its items. Repeat its command")
             return False
         self.replacement = None

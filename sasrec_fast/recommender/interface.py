@@ -492,16 +492,17 @@ class Recommender:
         query = Query(rows, self._k(k), hide, choice, unknown + choice.unknown)
         if times is not None or events is not None:
             known, since = model.items.rows(history) > 0, last_time(self._customers, user)
-            query = query._replace(
-                columns=request_columns(model.learner.settings, known, times, events, warn, since)
-            )
+            columns, strange = request_columns(model.learner.settings, known, times, events, warn, since)
+            query = query._replace(columns=columns, unknown_events=strange)
         return query if user is None else for_customer(query, user, self._customers, model, warn)
 
     def _answered(self, query: Query, found: Found) -> Recommendations:
         model, (scores, rows) = self._model, found
         entries = map(Recommendation, model.items.texts(rows), scores)
         unknown, popular = dict.fromkeys(query.unknown), not len(query.history)
-        return Recommendations(entries, unknown, popular, model.titles, query.unknown_user)
+        return Recommendations(
+            entries, unknown, popular, model.titles, query.unknown_user, query.unknown_events
+        )
 
     def _log(self, data: Any, options: dict[str, Any]) -> Log:
         """In the model's rows, without guests, and without the events whose items it lacks."""

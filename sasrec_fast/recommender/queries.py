@@ -26,6 +26,7 @@ class Query(NamedTuple):
     unknown: list[str]  # in any of the request's lists
     user: int = -1  # the row, in a model that has one for each user
     unknown_user: bool = False
+    unknown_events: Sequence[str] = ()
     columns: Columns = NO_COLUMNS  # beside `history`: its types and gaps, if the model reads them
 
     @property

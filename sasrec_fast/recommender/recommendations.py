@@ -34,10 +34,12 @@ class Recommendations(list[Recommendation]):
         popular: bool = False,
         titles: Mapping[str, str] | None = None,
         unknown_user: bool = False,
+        unknown_events: Iterable[str] = (),
     ) -> None:
         super().__init__(found)
         self.unknown = list(unknown)  # the items, in any list that was given, that the model does not know
         self.unknown_user = unknown_user  # a user was named whom the log does not have
+        self.unknown_events = list(unknown_events)  # the event types that the model does not know
         self.popular = popular
         self.titles = {item: titles[item] for item, _ in self if item in titles} if titles else {}
 
@@ -53,6 +55,8 @@ class Recommendations(list[Recommendation]):
             if row["item"] in self.titles:
                 row["title"] = self.titles[row["item"]]
         found = {"items": rows, "unknown": self.unknown, "popular": self.popular}
+        if self.unknown_events:
+            found["unknown_events"] = self.unknown_events
         return found | {"unknown_user": True} if self.unknown_user else found
 
     def write(self, path: str | Path) -> None:

@@ -201,8 +201,9 @@ class Stages:
     def describe(self) -> None:
         """Adds the described items that have no events, and keeps what is said of all."""
         assert self.model is not None
-        if self.features:
-            self.model = with_described(self.model, self.features)
+        # A run that learns from no features still keeps the items that were added to the old model.
+        if features := self.features or (self.old and self.old.features):
+            self.model = with_described(self.model, features)
             if self.model.added:
                 logger.info(f"added {self.model.added:,} items that have no events, from their descriptions")
         for info in (*([self.old.item_info] if self.old else []), self.described.info):

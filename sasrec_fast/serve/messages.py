@@ -114,6 +114,7 @@ class Answer(Struct, forbid_unknown_fields=True):
     popular: bool
     model: str
     unknown_user: bool = False
+    unknown_events: list[str] = []
 
 
 class Answers(Struct, forbid_unknown_fields=True):

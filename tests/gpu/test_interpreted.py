@@ -2,11 +2,12 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
 
-from sasrec_fast import Objective, SASRecConfig
+from sasrec_fast import Objective, Recommender, SASRecConfig
 from sasrec_fast.cli import main
 from sasrec_fast.data.generated import Shape, generate, write_csv
 from sasrec_fast.ops.backend import Backend
@@ -83,3 +84,28 @@ def test_ids_out_of_range_score_zero():
     scores = TritonBackend().sampled_scores(hidden, table, torch.tensor([[-1, 2], [3, 0]], dtype=torch.int32))
     scores.sum().backward()
     assert scores.tolist() == [[0, 4], [0, 4]] and table.grad[:, 0].tolist() == [1, 0, 1]
+
+
+def test_features_types_and_times_train_as_on_the_torch_back_end(monkeypatch):
+    monkeypatch.setattr("sasrec_fast.training.cold._PROBES", 2)
+    monkeypatch.setattr("sasrec_fast.training.cold._LONGEST_PROBE", 1)
+    random = np.random.default_rng(0)
+    events = {
+        "user": np.arange(30) // 6,
+        "item": random.integers(12, size=30),
+        "time": 1_700_000_000 + np.cumsum(4 ** random.integers(8, size=30)),
+        "event": ["view", "cart", "buy"] * 10,
+    }
+    titles = {str(item): f"{('tea', 'jam', 'soap')[item % 3]} no{item}" for item in range(14)}
+
+    def train(backend):
+        sizes = {"dim": 10, "blocks": 1, "max_len": 4, "batch_size": 4, "epochs": 2, "eval_every": 0}
+        model = Recommender("paper-dense", **sizes, features="auto", times=True, backend=backend)
+        return model.fit(events, items=titles, target_event="buy")
+
+    found, expected = train("triton"), train("torch")
+    assert found.report["backend"] == "triton" and len(found.settings.columns()) == 3
+    assert len(found.items) == 14 and len(found.report["loss"]) == 2
+    assert found.report["loss"] == pytest.approx(expected.report["loss"], rel=1e-5)
+    request = {"history": ["1", "13"], "events": ["cart", "view"], "times": [1_700_000_000, 1_700_000_060]}
+    assert dict(found.recommend(**request)) == pytest.approx(dict(expected.recommend(**request)), abs=1e-4)

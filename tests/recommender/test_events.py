@@ -166,7 +166,27 @@ def test_every_route_passes_them_on_and_a_customer_goes_on_from_the_log(aimed, k
             post("/recommend/batch", {"requests": [{"user": 2}, request]})["answers"][1],
         ):
             assert {row["item"]: row["score"] for row in answer["items"]} == pytest.approx(scores, abs=1e-5)
+    mistyped = whole | {"events": ["view", "crat"]}
+    for answer in (
+        post("/recommend", mistyped),
+        post("/rank", mistyped | {"candidates": ["ad"]}),
+        post("/recommend/batch", {"requests": [mistyped]})["answers"][0],
+    ):
+        assert answer["unknown_events"] == ["crat"]
+    assert "unknown_events" not in post("/recommend", whole)
     assert "there are 1 times" in post("/recommend", whole | {"times": [1]})["error"]
+
+
+def test_empty_cells_are_unknown_times_and_types(aimed):
+    pandas, history = pytest.importorskip("pandas"), ["home", "list"]
+    for blank in (None, np.nan, pandas.NA, pandas.NaT):
+        found = aimed.recommend(history, times=[blank] * 2, events=[blank] * 2)
+        assert found == aimed.recommend(history) and not found.unknown_events
+
+
+def test_continuing_cannot_change_the_target(aimed, events):
+    with pytest.raises(InputError, match="does not aim at 'cart'"):
+        Recommender(epochs=1).fit(events, start_from=aimed, target_event="cart")
 
 
 def test_types_enter_only_when_named_or_aimed_at(events):

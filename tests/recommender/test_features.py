@@ -96,6 +96,13 @@ def test_continuing_keeps_features_and_added_items(described, log, table):
     assert kinds(new.similar("2005", 3)) == {2005 % 6}
 
 
+def test_continuing_without_features_keeps_added_items(log, table):
+    old = Recommender(**SETTINGS, features="none").fit(log, items=titles(map(int, log.items)))
+    assert old.add_items(titles([1000])) == ["1000"]
+    new = Recommender(epochs=1).fit(table({"new": ["5", "11", "17"]}), start_from=old, method="none")
+    assert new.items == old.items and new.titles["1000"] == old.titles["1000"]
+
+
 def test_resuming_gives_the_same_model(log, described, tmp_path):
     def interrupt(event):
         if isinstance(event, Steps) and event.epoch == 3:
