@@ -128,7 +128,7 @@ class Stages:
         return learner.signals.mixer if learner.signals else None
 
     def _mixing(self, split: Split, mixer: Mixer | None = None) -> Mixing:
-        return Mixing(split, self.old.learner.signals if self.old else None, self.learnt, mixer)
+        return Mixing(split, self.old.learner.signals if self.old else None, self._counted, mixer)
 
     def _stage(
         self,
@@ -209,6 +209,14 @@ class Stages:
         for info in (*([self.old.item_info] if self.old else []), self.described.info):
             self.model.describe(info)
 
+    @property
+    def _counted(self) -> np.ndarray:
+        """As `learnt`, but a log that has lost its times cannot say what is new: a small one all counts."""
+        old, log = self.old, self.split.log
+        if old and old.footprint and len(old.footprint.users) and log.times is None:
+            return self.learnt * (2 * log.histories.events >= old.counts.sum())
+        return self.learnt
+
     def _counts(self, split: Split) -> np.ndarray:
         items = len(split.log.items)
         if self.old is None:
@@ -216,7 +224,7 @@ class Stages:
         before = np.pad(self.old.counts, (0, items - len(self.old.items)))
         if self.old.footprint is None:  # right if the log holds the old events too, and near enough otherwise
             return np.maximum(before, popularity(split.train, items))
-        return before + popularity(split.train.after(self.learnt), items)
+        return before + popularity(split.train.after(self._counted), items)
 
     def _footprint(self, split: Split) -> Footprint:
         own = Footprint.of(split.log, np.maximum(split.train.lengths, self.learnt))

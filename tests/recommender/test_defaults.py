@@ -242,3 +242,10 @@ def test_events_of_format_1_stay_learnt_after_a_days_events():
 def test_a_refit_with_little_to_learn_takes_a_lower_rate(length, factor):
     split = read_split([{"user": n % 3, "item": n % 97} for n in range(3 * length)])
     assert refit_settings(resolve(split), 4, split).lr_factor == pytest.approx(factor)
+
+
+@pytest.mark.parametrize(("events", "total"), [(600, 3600), (3000, 3000)])
+def test_events_without_times_are_counted_unless_they_are_the_whole_log(events, total):
+    old = Recommender(epochs=1, dim=8).fit(noise(3000), user_col="who")
+    new = Recommender().fit(noise(events, timed=False), start_from=old)
+    assert new._model.counts.sum() == total and new.report["test"] is None
