@@ -1,4 +1,4 @@
-"""What the tests and the benchmarks share: the one setting that finds real data."""
+"""What the tests and the benchmarks share: the one setting that finds real data, and the default device."""
 
 import os
 from pathlib import Path
@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 
 DATA_SETTING = "SASREC_FAST_DATA"
+
+# A test or a figure that names no device is of the CPU, also on a machine with a GPU.
+os.environ["SASREC_FAST_DEVICE"] = "cpu"
 
 
 @pytest.fixture(scope="session")

@@ -21,7 +21,7 @@ class HstuBlock(nn.Module):
 
     def __init__(self, config):
         super().__init__()
-        self.heads, self.max_len = config.heads, config.max_len
+        self.heads, self.max_len, self.span = config.heads, config.max_len, config.span
         self.uvqk = nn.Linear(config.dim, 4 * config.dim, bias=False)
         self.out, self.dropout = nn.Linear(config.dim, config.dim), nn.Dropout(config.dropout)
         self.by_distance = nn.Parameter(0.02 * torch.randn(config.max_len))
@@ -32,7 +32,8 @@ class HstuBlock(nn.Module):
         u, *vqk = F.silu(self.uvqk(F.layer_norm(x, x.shape[1:]))).chunk(4, 1)
         v, q, k = (packed.pad(part).unflatten(2, (self.heads, -1)).transpose(1, 2) for part in vqk)
         places = torch.arange(packed.longest, device=x.device)
-        weights = F.silu(q @ k.mT + self.by_distance[(places[:, None] - places).abs()]).tril()
+        weights = F.silu(q @ k.mT + self.by_distance[(places[:, None] - places).abs()])
+        weights = weights.tril().triu(1 - self.span)
         mixed = packed.unpad((weights @ v).transpose(1, 2)).flatten(1) / self.max_len
         return x + self.out(self.dropout(u * F.layer_norm(mixed, x.shape[1:], eps=1e-6)))
 

@@ -26,9 +26,13 @@ def check_choice(what: str, value: object, choices: Iterable[str]) -> None:
     """Refuses a value outside `choices`, naming the nearest one."""
     choices = list(choices)
     if value not in choices:
-        nearest = difflib.get_close_matches(str(value), choices, n=1)
-        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        hint = suggestion(str(value), choices)
         raise InputError(f"unknown {what} {value!r}.{hint} Choose from: {', '.join(choices)}")
+
+
+def suggestion(text: str, choices: list[str]) -> str:
+    nearest = difflib.get_close_matches(text, choices, n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -5,10 +5,10 @@ from sasrec_fast import Packed, ReferenceSASRec, SASRec, SASRecConfig
 from sasrec_fast.model.attention import attention_maps
 
 
-@pytest.mark.parametrize("positions", ["learned", "rotary"])
+@pytest.mark.parametrize("form", [{}, {"positions": "rotary"}, {"attention_span": 1}, {"attention_span": 3}])
 @pytest.mark.parametrize("kind", [SASRec, ReferenceSASRec])
-def test_maps_are_the_weights_that_the_reference_uses(kind, positions, monkeypatch):
-    config = SASRecConfig(items=9, dim=8, heads=2, max_len=4, positions=positions)
+def test_maps_are_the_weights_that_the_reference_uses(kind, form, monkeypatch):
+    config = SASRecConfig(items=9, dim=8, heads=2, max_len=4, **form)
     network, reference, used = kind(config), ReferenceSASRec(config).eval(), []
     reference.load_state_dict(network.state_dict())
 

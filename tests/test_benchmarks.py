@@ -44,6 +44,32 @@ def test_ratios_shares_and_targets(harness):
     assert docs["texts"]["targets"] == "2 of 4 targets met."
 
 
+def test_both_verdicts_and_the_races_table(harness):
+    from benchmarks.race import tables as race
+
+    case, verdict, tables = harness
+    recorder = case.Case(None, rows := [], "race", tiny=False)
+    for who, seconds in {case.OURS: 1, "Caser": 12, "GRU4Rec+": 9, "Popularity": 0.1}.items():
+        recorder.record("epoch", [seconds], data="log", who=who)
+    theirs = {"epochs": 8, "qualities": [0.1, 0.2], "curve": [(4, 0.09), (8, 0.1)], "laps": [(0, 5)]}
+    ours = {"epochs": 2, "qualities": [0.3, 0.3], "curve": [(1, 0.095), (2, 0.3)], "laps": [(1, 1.5)]}
+    for who in ("Caser, tuned", "GRU4Rec+, tuned"):
+        details = theirs | {"out_of_reach": who != "Caser, tuned"}
+        recorder.record(race.GOAL + who, [40], data="log", who=who, details=details, speedup_at_least=10)
+    recorder.record(race.GOAL + "Caser, tuned", [4], data="log", details=ours)
+    judged = verdict.judged(rows, peak=None)
+    assert race.verdicts(judged) == [
+        "By epoch: 10x or more against Caser, on log (12x); under 10x against GRU4Rec+, on log (9x).",
+        "By seconds to quality: 10x or more against Caser, tuned, on log (10x); "
+        "under 10x against GRU4Rec+, tuned, on log (not reached).",
+    ]
+    assert tables.tally(judged) == "1 of 2 targets met"
+    assert race.table([row for row in judged if "details" in row])["rows"] == [
+        ["log", "Caser, tuned", "0.150 (0.100 to 0.200)", "8", "40 s", "2", "4 s", "10x", "8x"],
+        ["log", "GRU4Rec+, tuned", "0.150 (0.100 to 0.200)", "8", "40 s", "", "never", "", ""],
+    ]
+
+
 def test_every_case_runs_on_tiny_data(tmp_path):
     options = ["--benchmark-only", "--benchmark-quiet", "--tiny", "-q", f"--results={tmp_path / 'tiny.json'}"]
     # pytest-benchmark turns itself off if it finds the marks of a parallel run.
@@ -55,6 +81,7 @@ def test_every_case_runs_on_tiny_data(tmp_path):
     assert {"training", "losses", "shapes", "ranking", "kernels", "memory"} <= set(result["tables"])
     assert len(result["tables"]["headline"]["rows"]) == 6
     assert "the figures mean nothing" in done.stdout
+    assert "By epoch: " in done.stdout and "By seconds to quality: " in done.stdout
 
 
 def test_a_case_that_fails_leaves_no_figures(harness):

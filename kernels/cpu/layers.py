@@ -73,9 +73,9 @@ def _qkv(x: Tensor, *weights: Maybe, wiring: str, eps: float) -> _Call:
     return _Call("qkv", [x], weights, (wiring, eps), [x.shape] * (4 if wiring == "paper" else 3), x.shape[1])
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, *rest: Maybe, rate: float, site: int) -> _Call:
+def _attention(q: Tensor, k: Tensor, v: Tensor, *rest: Maybe, span: int, rate: float, site: int) -> _Call:
     offsets, key_bias, row_ids, key = rest
-    options = (ids(offsets), floats(key_bias), q.shape[1], rate, site)
+    options = (ids(offsets), floats(key_bias), q.shape[1], span, rate, site)
     return _Call("attention", [q, k, v], [], options, [q.shape], math.prod(q.shape[1:]), row_ids, key)
 
 

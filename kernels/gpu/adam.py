@@ -2,7 +2,8 @@
 """Adam on every parameter in two launches: the gradient's norm, then the update, which also clears it.
 
 Item tables have gradient buffers of their own size, which are zero between steps. Given the ids that a step
-touched, only those rows are visited: each id has a claim, and the one entry that holds it does the row.
+touched, only those rows' gradients are visited: each id has a claim, and the one entry that holds it does the
+row. Without `lazy` the other rows still move.
 """
 
 from typing import NamedTuple
@@ -12,9 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Run, cdiv, kernel
+from .launch import Run, cdiv
 from .primitives import INFINITY, in_table, load, lookup, only_if, span, store, zeros
-from .tiles import BLOCK
+from .tiles import BLOCK, ROWS
 
 # At most this many partial sums, added in a fixed order: every process gets the same norm.
 PARTS = 256
@@ -25,9 +26,9 @@ LOSS, PER_TARGET, RATE, FIRST_CORRECTION, SECOND_CORRECTION, STEP = (tl.constexp
 RECORD = ("loss", "norm", "applied")
 
 
-@kernel
-def claim_kernel(ids_ptr, entries, claims_ptr, table_rows):
-    index = span(tl.program_id(0) * _BLOCK, entries, _BLOCK)
+@triton.jit
+def claim_kernel(program, ids_ptr, entries, claims_ptr, table_rows):
+    index = span(program * _BLOCK, entries, _BLOCK)
     ids = in_table(lookup(ids_ptr, index), table_rows)
     tl.atomic_xchg(claims_ptr + ids, index, mask=(index >= 0) & (ids >= 0), sem="relaxed")
 
@@ -43,12 +44,19 @@ def _rows(piece, ids_ptr, claims_ptr, has_ids, entries, table_rows, TILE: tl.con
 
 
 @triton.jit
+def _claimed(rows, ids_ptr, claims_ptr, entries):
+    """A claim that is left from an earlier step names an entry that now has another id."""
+    claims = lookup(claims_ptr, rows)
+    return (claims < entries) & (lookup(ids_ptr, only_if((rows >= 0) & (claims < entries), claims)) == rows)
+
+
+@triton.jit
 def _in_second(rows, table, table_rows):
     """Rows of either table, in the numbering that gradients and moments share."""
     return only_if(rows >= 0, rows + table * table_rows)
 
 
-@kernel
+@triton.jit
 def squares_kernel(
     halted_ptr, scalars_ptr, parts_ptr, slots_ptr, d_dense_ptr, d_tables_ptr, ids_ptr, claims_ptr,
     parts, size, has_ids, entries, tables, table_rows, width, TILE: tl.constexpr,
@@ -75,6 +83,16 @@ def squares_kernel(
 
 
 @triton.jit
+def verdict(scalars_ptr, parts_ptr, parts, clip):
+    """The mean loss, the gradient's norm, whether the step is taken, and what gradients are multiplied by."""
+    per_target = tl.load(scalars_ptr + PER_TARGET)
+    loss = tl.load(scalars_ptr + LOSS) * per_target
+    norm = tl.sqrt_rn(tl.sum(lookup(parts_ptr, span(0, parts, _PARTS))))
+    applied = (tl.abs(loss) + norm < INFINITY) & (tl.load(parts_ptr + _PARTS) == 0)
+    return loss, norm, applied, per_target * tl.where((clip > 0) & (clip < norm), clip / norm, 1.0)
+
+
+@triton.jit
 def _move(mean, square, scalars_ptr, eps):
     spread = tl.sqrt_rn(square / tl.load(scalars_ptr + SECOND_CORRECTION)) + eps
     stride = tl.load(scalars_ptr + RATE) / tl.load(scalars_ptr + FIRST_CORRECTION)
@@ -95,7 +113,7 @@ def _power(share, exponent):
 
 @triton.jit
 def _update_rows(
-    table_ptr, rows, shared_rows, d_tables_ptr, means_ptr, squares_ptr, width, lazy, applied, scale,
+    table_ptr, rows, shared_rows, touched, d_tables_ptr, means_ptr, squares_ptr, width, lazy, applied, scale,
     shrink, scalars_ptr, mean_share, square_share, eps, fade, row_steps_ptr, TILE: tl.constexpr,
 ):  # fmt: skip
     changed = (rows >= 0) & applied
@@ -118,7 +136,7 @@ def _update_rows(
             value = value * _power(shrink, missed) - _move(mean * moves, square, scalars_ptr, eps)
             mean *= _power(1 - mean_share, missed)
             square *= _power(1 - square_share, missed)
-        gradient = load(d_tables_ptr, shared, columns, width) * scale
+        gradient = load(d_tables_ptr, only_if(touched, shared), columns, width) * scale
         value, mean, square = _updated(
             value, gradient, mean, square, shrink, scalars_ptr, mean_share, square_share, eps
         )
@@ -126,22 +144,18 @@ def _update_rows(
         store(table_ptr, own, columns, width, value)
         store(means_ptr, shared, columns, width, mean)
         store(squares_ptr, shared, columns, width, square)
-        store(d_tables_ptr, shared_rows, columns, width, zeros(TILE))
+        store(d_tables_ptr, only_if(touched, shared_rows), columns, width, zeros(TILE))
     tl.store(row_steps_ptr + counted, step + 1, mask=counted >= 0)
 
 
-@kernel
+@triton.jit
 def adam_kernel(
     halted_ptr, scalars_ptr, parts_ptr, slots_ptr, d_dense_ptr, d_tables_ptr, ids_ptr, claims_ptr,
     parts, size, has_ids, entries, tables, table_rows, width, cursor_ptr, records_ptr, dense_ptr,
-    dense_moments_ptr, first_table_ptr, second_table_ptr, table_moments_ptr, row_steps_ptr, decayed,
+    dense_moments_ptr, first_table_ptr, second_table_ptr, table_moments_ptr, row_steps_ptr, decayed, spared,
     mean_share, square_share, fade, eps, weight_decay, clip, lazy, TILE: tl.constexpr,
 ):  # fmt: skip
-    per_target = tl.load(scalars_ptr + PER_TARGET)
-    loss = tl.load(scalars_ptr + LOSS) * per_target
-    norm = tl.sqrt_rn(tl.sum(lookup(parts_ptr, span(0, parts, _PARTS))))
-    applied = (tl.abs(loss) + norm < INFINITY) & (tl.load(parts_ptr + _PARTS) == 0)
-    scale = per_target * tl.where((clip > 0) & (clip < norm), clip / norm, 1.0)
+    loss, norm, applied, scale = verdict(scalars_ptr, parts_ptr, parts, clip)
     shrink = 1 - tl.load(scalars_ptr + RATE) * weight_decay
     program, dense_programs = tl.program_id(0), tl.cdiv(size, _BLOCK)
     if program == 0:
@@ -154,7 +168,9 @@ def adam_kernel(
         tl.store(records_ptr + 3 * step + 2, tl.where(applied, 1.0, 0.0))
     if program < dense_programs:
         index = span(program * _BLOCK, size, _BLOCK)
-        slots = only_if(index >= 0, lookup(slots_ptr, index))
+        slots = lookup(slots_ptr, index)
+        index = only_if((slots < spared) | (slots >= decayed), index)
+        slots = only_if(index >= 0, slots)
         value, mean, square = _updated(
             lookup(dense_ptr, slots), lookup(d_dense_ptr, slots) * scale,
             lookup(dense_moments_ptr, index), lookup(dense_moments_ptr + size, index),
@@ -166,17 +182,18 @@ def adam_kernel(
         tl.store(dense_moments_ptr + size + index, square, mask=(index >= 0) & applied)
         tl.store(d_dense_ptr + slots, 0.0, mask=index >= 0)
     else:
-        rows = _rows(program - dense_programs, ids_ptr, claims_ptr, has_ids, entries, table_rows, TILE)
+        visited = tl.where(lazy != 0, entries, table_rows)
+        rows = _rows(program - dense_programs, ids_ptr, claims_ptr, has_ids * lazy, visited, table_rows, TILE)
+        touched = rows >= 0
+        if has_ids > lazy:
+            touched = _claimed(rows, ids_ptr, claims_ptr, entries)
         squares_ptr = table_moments_ptr + tables.to(tl.int64) * table_rows * width
-        _update_rows(
-            first_table_ptr, rows, rows, d_tables_ptr, table_moments_ptr, squares_ptr, width, lazy, applied,
-            scale, shrink, scalars_ptr, mean_share, square_share, eps, fade, row_steps_ptr, TILE,
-        )  # fmt: skip
-        if tables > 1:
+        for table in range(0, tables):
             _update_rows(
-                second_table_ptr, rows, _in_second(rows, 1, table_rows), d_tables_ptr, table_moments_ptr,
-                squares_ptr, width, lazy, applied, scale, shrink, scalars_ptr, mean_share, square_share, eps,
-                fade, row_steps_ptr, TILE,
+                first_table_ptr if table == 0 else second_table_ptr, rows,
+                _in_second(rows, table, table_rows), touched, d_tables_ptr, table_moments_ptr, squares_ptr,
+                width, lazy, applied, scale, shrink, scalars_ptr, mean_share, square_share, eps, fade,
+                row_steps_ptr, TILE,
             )  # fmt: skip
 
 
@@ -187,6 +204,7 @@ class State(NamedTuple):
     d_dense: Tensor
     slots: Tensor  # int32
     decayed: int  # weight decay applies to the slots below this
+    spared: int  # and those from this one up to that are left to Muon
     dense_moments: Tensor
     tables: list[Tensor]  # one or two, [V + 1, D]
     d_tables: Tensor  # their rows end to end
@@ -215,34 +233,44 @@ class Progress(NamedTuple):
 
 
 class Update:
+    """`ids`, if known, include every row of either table that has a gradient."""
+
     def __init__(
         self, state: State, fades: tuple[float, ...], eps: float, decay: float, clip: float, lazy: bool
     ) -> None:
         """`fades` are the two betas, and what a row's move shrinks by in a step with no gradient."""
-        self.state, self.lazy = state, lazy
-        self.options = (state.decayed, 1 - fades[0], 1 - fades[1], fades[2], eps, decay, clip, int(lazy))
-        self.run = Run(state.dense, *state.tables[0].shape)
-        self.parts = self.run.new(PARTS + 1)
-        self.claims = self.run.new(self.run.tokens * lazy, dtype=torch.int32)
+        self.state, self.lazy, self.clip = state, lazy, clip
+        # No booleans, so that a step and a single update share one compiled kernel.
+        self.options = (1 - fades[0], 1 - fades[1], fades[2], eps, decay, clip, int(lazy))
+        self.rows, self.width = state.tables[0].shape
+        self.parts = state.dense.new_empty(PARTS + 1)
+        self.claims = state.dense.new_zeros(self.rows, dtype=torch.int32)
 
-    def __call__(self, scalars: Tensor, progress: Progress, ids: Tensor | None) -> None:
-        """`ids`, if known, include every row of either table that has a gradient."""
-        state, run, tile = self.state, self.run, self.run.tile("rows")
-        rows, size = run.tokens, len(state.slots)
-        if ids is not None and self.lazy and 0 < len(ids) < rows:
-            run.launch(claim_kernel, (cdiv(len(ids), BLOCK),), ids, len(ids), self.claims, rows)
-        else:
-            ids = None
-        entries = rows if ids is None else len(ids)
-        parts = min(PARTS, cdiv(entries, 2 * tile.rows) + cdiv(size, 16 * BLOCK))
+    def claim(self, run: Run, ids: Tensor | None) -> None:
+        """Comes before the update."""
+        if ids is not None:
+            programs = cdiv(len(ids), BLOCK) if self._few(ids) else 0
+            run.beside(claim_kernel, programs, ids, len(ids), self.claims, self.rows)
+
+    def __call__(self, run: Run, scalars: Tensor, progress: Progress, ids: Tensor | None) -> tuple:
+        """Gives the arguments of `verdict`."""
+        state, size = self.state, len(self.state.slots)
+        ids = ids if ids is not None and self._few(ids) else None
+        entries = self.rows if ids is None else len(ids)
+        parts = min(PARTS, cdiv(entries, 2 * ROWS.rows) + cdiv(size, 16 * BLOCK))
         shared = (
             progress.halted, scalars, self.parts, state.slots, state.d_dense, state.d_tables,
             run.optional(ids, torch.int32), self.claims, parts, size, int(ids is not None), entries,
-            len(state.tables), rows, run.dim,
+            len(state.tables), self.rows, self.width,
         )  # fmt: skip
-        run.launch(squares_kernel, (parts,), *shared, TILE=tile)
+        run.launch(squares_kernel, (parts,), *shared, TILE=ROWS)
         run.launch(
-            adam_kernel, (cdiv(size, BLOCK) + cdiv(entries, tile.rows),), *shared, progress.cursor,
-            progress.records, state.dense, state.dense_moments, state.tables[0], state.tables[-1],
-            state.table_moments, state.row_steps, *self.options, TILE=tile,
+            adam_kernel, (cdiv(size, BLOCK) + cdiv(entries if self.lazy else self.rows, ROWS.rows),), *shared,
+            progress.cursor, progress.records, state.dense, state.dense_moments, state.tables[0],
+            state.tables[-1], state.table_moments, state.row_steps, state.decayed, state.spared,
+            *self.options, TILE=ROWS,
         )  # fmt: skip
+        return scalars, self.parts, parts, self.clip
+
+    def _few(self, ids: Tensor) -> bool:
+        return 0 < len(ids) < self.rows

@@ -1,11 +1,15 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """Causal attention on packed sequences, with an online softmax.
 
 Tiles are cut from the run of all tokens, not from each sequence, so short histories share a tile. A tile
-visits only the keys from the start of its first sequence up to its own end.
+visits only the keys from the oldest that one of its queries sees, up to its own end. A query sees at most
+`most_keys`, which is the attention span.
 
 Another sequence's keys get a weight of zero, but zero times a NaN is a NaN. So a program whose sums hold one
-drops them, and takes its first sequence alone before it tries the rest again.
+drops them, and takes its first sequence alone before it tries the rest again. Backward cannot take back what
+it has added, so it reads such numbers as zeros. A step needs neither: any NaN ends it.
+
+Folded, keys and values are one tensor, and each query's `mass` is what dropout left of its probabilities.
 """
 
 import torch
@@ -13,21 +17,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .copies import lowered, token_sums
 from .counters import HEAD_STRIDE, dropout_factor, dropout_rows
-from .launch import Drop, Run, cdiv, kernel, op
+from .launch import Drop, Pair, Run, cdiv, op
 from .primitives import (
     INFINITY,
+    add_part,
+    add_weighted,
     dot,
+    held,
+    held_part,
+    held_products,
     load_part,
     lookup,
     only_if,
     owners_of,
-    row_products,
+    part_columns,
     span,
     store_part,
     token_count,
+    zero_parts,
     zeros,
 )
+from .tiles import ROWS, across, with_room
 
 
 @triton.jit
@@ -37,6 +49,11 @@ def _sequence_bounds(offsets_ptr, sequences, rows, count):
     first = tl.minimum(tl.maximum(lookup(offsets_ptr, owners), 0), rows)
     end = tl.minimum(lookup(offsets_ptr + 1, owners), count)
     return tl.where(rows >= 0, first, count), end
+
+
+@triton.jit
+def _oldest_keys(first, queries, most_keys):
+    return tl.maximum(first, queries - most_keys + 1)
 
 
 @triton.jit
@@ -57,13 +74,12 @@ def _finite(top):
 
 
 @triton.jit
-def _row_dots(a_ptr, b_ptr, rows, width, head_width, TILE: tl.constexpr):
-    """Each row of a times the same row of b.
-
-    By the arithmetic of the products that it is subtracted from, so that a lone key's terms cancel exactly.
-    """
-    products = row_products(a_ptr, rows, b_ptr, rows, width, head_width, TILE)
-    return tl.sum(tl.where(rows[:, None] == rows[None, :], products, 0.0), 1)
+def _harmless(values, isolates):
+    """Fit to be multiplied by another sequence's zero. Its own sequence's scores still carry the fault."""
+    if isolates:
+        wide = values.to(tl.float32)
+        values = tl.where(tl.abs(wide) < INFINITY, wide, 0.0).to(values.dtype)
+    return values
 
 
 @triton.jit
@@ -75,36 +91,42 @@ def _own_tokens(count_ptr, tokens, TILE: tl.constexpr):
 
 
 @triton.jit
-def _next_part(sums, rows, last, begin, end, stop):
+def _next_part(sums, rows, last, begin, end, stop, isolates, TILE: tl.constexpr):
     """The `rows` (begin..end) whose sums stand, all or none, and which tokens before `stop` to take next."""
     first_end = tl.maximum(tl.min(tl.where(rows >= 0, last, end)), begin + 1)
-    stand = (first_end >= end) | (tl.max((sums != sums).to(tl.int32)) == 0)
+    faults = begin * 0
+    for part in tl.static_range(tl.constexpr(TILE.parts)):
+        faults += tl.max((sums[part] != sums[part]).to(tl.int32))
+    stand = (first_end >= end) | (faults * isolates == 0)
     return only_if(stand, rows), tl.where(stand, end, begin), tl.where(stand, stop, first_end)
 
 
-@kernel
+@triton.jit
 def attention_kernel(
-    count_ptr, tokens, q_ptr, k_ptr, v_ptr, out_ptr, lse_ptr,
-    key_ptr, row_ids_ptr, offsets_ptr, bias_ptr, sequences, has_bias, width, head_width, logit_scale,
-    site, threshold, scale, TILE: tl.constexpr,
+    count_ptr, tokens, q_ptr, k_ptr, v_ptr, out_ptr, lse_ptr, mass_ptr,
+    key_ptr, row_ids_ptr, offsets_ptr, bias_ptr, sequences, has_bias, folded, isolates, width, head_width,
+    logit_scale, most_keys, site, threshold, scale, TILE: tl.constexpr,
 ):  # fmt: skip
     begin, stop, count = _own_tokens(count_ptr, tokens, TILE)
     head = tl.program_id(1)
     shift = head * head_width
-    columns = tl.program_id(2) * TILE.columns + tl.arange(0, TILE.columns)
+    v_ptr = k_ptr if folded else v_ptr  # so that the compiler sees one load
     end = stop
     while begin < stop:
         rows = span(begin, end, TILE.rows)
         first, last = _sequence_bounds(offsets_ptr, sequences, rows, count)
         bits = dropout_rows(key_ptr, row_ids_ptr, rows, site, threshold)
+        q = held(q_ptr + shift, rows, width, head_width, TILE)
         top = tl.full((TILE.rows,), -INFINITY, tl.float32)
         weight = tl.full((TILE.rows,), 0.0, tl.float32)
-        total = zeros(TILE)
-        for start in range(tl.min(first), end, TILE.rows):
-            keys = span(start, end, TILE.rows)
+        mass = tl.full((TILE.rows,), 0.0, tl.float32)
+        total = zero_parts(TILE)
+        oldest = _oldest_keys(first, rows, most_keys)
+        for start in range(tl.min(oldest), end, TILE.others):
+            keys = span(start, end, TILE.others)
             bias = lookup(bias_ptr, only_if(has_bias != 0, keys))[None, :]
-            visible = (keys[None, :] >= first[:, None]) & (keys[None, :] <= rows[:, None])
-            products = row_products(q_ptr + shift, rows, k_ptr + shift, keys, width, head_width, TILE)
+            visible = (keys[None, :] >= oldest[:, None]) & (keys[None, :] <= rows[:, None])
+            products = held_products(q, rows, k_ptr + shift, keys, width, head_width, TILE)
             logits = _logits(products, bias, visible, logit_scale)
             new_top = tl.maximum(top, tl.max(logits, 1))
             fade = tl.exp(top - _finite(new_top))
@@ -113,91 +135,90 @@ def attention_kernel(
             weight = weight * fade + tl.sum(probs, 1)
             if threshold > 0:
                 probs *= _factor(bits[:, None], head, keys[None, :] - first[:, None], bias, threshold, scale)
-            v = load_part(v_ptr + shift, keys, width, columns, head_width)
-            total = dot(probs.to(v.dtype), v, total * fade[:, None], TILE)
-        done, begin, end = _next_part(total, rows, last, begin, end, stop)
-        store_part(out_ptr + shift, done, width, columns, head_width, total / weight[:, None])
-        places = done.to(tl.int64) * tl.num_programs(1) + head
-        tl.store(lse_ptr + places, top + tl.log(weight), mask=(done >= 0) & (tl.program_id(2) == 0))
+            if folded:
+                mass = mass * fade + tl.sum(probs, 1)
+            total = add_weighted(total, fade[:, None], probs, v_ptr + shift, keys, width, head_width, TILE)
+        done, begin, end = _next_part(total, rows, last, begin, end, stop, isolates, TILE)
+        for part in tl.static_range(tl.constexpr(TILE.parts)):
+            out = total[part] / weight[:, None]
+            store_part(out_ptr + shift, done, width, part_columns(part, TILE), head_width, out)
+        tl.store(
+            lse_ptr + done.to(tl.int64) * tl.num_programs(1) + head, top + tl.log(weight), mask=done >= 0
+        )
+        tl.store(mass_ptr + done, mass / weight, mask=(done >= 0) & (folded != 0))
 
 
-@kernel
+@triton.jit
 def attention_backward_kernel(
-    count_ptr, tokens, q_ptr, k_ptr, v_ptr, out_ptr, lse_ptr, dy_ptr, dq_ptr, dk_ptr, dv_ptr,
-    key_ptr, row_ids_ptr, offsets_ptr, bias_ptr, sequences, has_bias, width, head_width, logit_scale,
-    site, threshold, scale, TILE: tl.constexpr,
+    count_ptr, tokens, q_ptr, k_ptr, v_ptr, out_ptr, lse_ptr, mass_ptr, dy_ptr, d_mass_ptr, dq_ptr, dk_ptr,
+    dv_ptr, key_ptr, row_ids_ptr, offsets_ptr, bias_ptr, sequences, has_bias, folded, isolates, width,
+    head_width, logit_scale, most_keys, site, threshold, scale, TILE: tl.constexpr,
 ):  # fmt: skip
-    """Half of the programs take their tokens as queries, half as keys, so that none needs atomics.
-
-    Probabilities are recomputed from the log-sum-exp. The keys' half works on transposed tiles from the
-    start, as transposing a product's result has been miscompiled.
-    """
-    begin, stop, count = _own_tokens(count_ptr, tokens, TILE)
-    head, heads = tl.program_id(1), tl.num_programs(1)
+    """One pass over a tile's keys, whose gradients are added in float32. Folded, all of them go to `dv`."""
+    begin, end, count = _own_tokens(count_ptr, tokens, TILE)
+    if begin >= end:
+        return
+    head = tl.program_id(1)
     shift = head * head_width
-    q_ptr, k_ptr, v_ptr = q_ptr + shift, k_ptr + shift, v_ptr + shift
-    out_ptr, dy_ptr, lse_ptr = out_ptr + shift, dy_ptr + shift, lse_ptr + head
-    columns = tl.program_id(2) // 2 * TILE.columns + tl.arange(0, TILE.columns)
-    end = stop
-    while begin < stop:
-        own = span(begin, end, TILE.rows)
-        first, last = _sequence_bounds(offsets_ptr, sequences, own, count)
-        if tl.program_id(2) % 2 == 0:
-            bits = dropout_rows(key_ptr, row_ids_ptr, own, site, threshold)
-            lse = lookup(lse_ptr, own.to(tl.int64) * heads)
-            expected = _row_dots(dy_ptr, out_ptr, own, width, head_width, TILE)
-            dq = zeros(TILE)
-            for start in range(tl.min(first), end, TILE.rows):
-                keys = span(start, end, TILE.rows)
-                bias = lookup(bias_ptr, only_if(has_bias != 0, keys))[None, :]
-                visible = (keys[None, :] >= first[:, None]) & (keys[None, :] <= own[:, None])
-                products = row_products(q_ptr, own, k_ptr, keys, width, head_width, TILE)
-                probs = tl.exp(_logits(products, bias, visible, logit_scale) - lse[:, None])
-                d_probs = row_products(dy_ptr, own, v_ptr, keys, width, head_width, TILE)
-                if threshold > 0:
-                    index = keys[None, :] - first[:, None]
-                    d_probs *= _factor(bits[:, None], head, index, bias, threshold, scale)
-                k = load_part(k_ptr, keys, width, columns, head_width)
-                dq = dot((probs * (d_probs - expected[:, None])).to(k.dtype), k, dq, TILE)
-            done, begin, end = _next_part(dq, own, last, begin, end, stop)
-            store_part(dq_ptr + shift, done, width, columns, head_width, dq * logit_scale)
-        else:
-            own_bias = lookup(bias_ptr, only_if(has_bias != 0, own))[:, None]
-            dk = zeros(TILE)
-            dv = zeros(TILE)
-            reach = tl.max(last)
-            for start in range(begin, reach, TILE.rows):
-                queries = span(start, reach, TILE.rows)
-                lse = lookup(lse_ptr, queries.to(tl.int64) * heads)
-                expected = _row_dots(dy_ptr, out_ptr, queries, width, head_width, TILE)
-                visible = (own[:, None] >= 0) & (queries[None, :] >= own[:, None])
-                visible &= queries[None, :] < last[:, None]
-                products = row_products(k_ptr, own, q_ptr, queries, width, head_width, TILE)
-                probs = tl.exp(_logits(products, own_bias, visible, logit_scale) - lse[None, :])
-                factor = tl.full((TILE.rows, TILE.rows), 1.0, tl.float32)
-                if threshold > 0:
-                    bits = dropout_rows(key_ptr, row_ids_ptr, queries, site, threshold)
-                    factor = _factor(bits[None, :], head, (own - first)[:, None], own_bias, threshold, scale)
-                dy = load_part(dy_ptr, queries, width, columns, head_width)
-                dv = dot((probs * factor).to(dy.dtype), dy, dv, TILE)
-                d_probs = row_products(v_ptr, own, dy_ptr, queries, width, head_width, TILE) * factor
-                q = load_part(q_ptr, queries, width, columns, head_width)
-                dk = dot((probs * (d_probs - expected[None, :])).to(q.dtype), q, dk, TILE)
-            done, begin, end = _next_part(dk + dv, own, last, begin, end, stop)
-            store_part(dk_ptr + shift, done, width, columns, head_width, dk * logit_scale)
-            store_part(dv_ptr + shift, done, width, columns, head_width, dv)
+    v_ptr = k_ptr if folded else v_ptr
+    rows = span(begin, end, TILE.rows)
+    first, _ = _sequence_bounds(offsets_ptr, sequences, rows, count)
+    oldest = _oldest_keys(first, rows, most_keys)
+    bits = dropout_rows(key_ptr, row_ids_ptr, rows, site, threshold)
+    lse = lookup(lse_ptr + head, rows.to(tl.int64) * tl.num_programs(1))[:, None]
+    q = held(q_ptr + shift, rows, width, head_width, TILE)
+    dy = held(dy_ptr + shift, rows, width, head_width, TILE)
+    d_mass = lookup(d_mass_ptr, only_if(folded != 0, rows))
+    expected = d_mass * lookup(mass_ptr, only_if(folded != 0, rows))
+    for part in tl.static_range(tl.constexpr(TILE.parts)):
+        out = load_part(out_ptr + shift, rows, width, part_columns(part, TILE), head_width).to(tl.float32)
+        expected += tl.sum(out * held_part(dy, rows, width, head_width, part, TILE).to(tl.float32), 1)
+    # A lone key's logit has no gradient, though its two terms would cancel only to rounding.
+    rivalled = tl.where(oldest < rows, 1.0, 0.0)[:, None]
+    dq = zero_parts(TILE)
+    for start in range(tl.min(oldest), end, TILE.others):
+        keys = span(start, end, TILE.others)
+        bias = lookup(bias_ptr, only_if(has_bias != 0, keys))[None, :]
+        visible = (keys[None, :] >= oldest[:, None]) & (keys[None, :] <= rows[:, None])
+        # Recomputed from the log-sum-exp: cheaper than reading a stored matrix back.
+        products = held_products(q, rows, k_ptr + shift, keys, width, head_width, TILE)
+        probs = tl.exp(products * logit_scale + bias - lse)
+        kept = probs
+        if threshold > 0:
+            kept *= _factor(bits[:, None], head, keys[None, :] - first[:, None], bias, threshold, scale)
+        d_kept = held_products(dy, rows, v_ptr + shift, keys, width, head_width, TILE) + d_mass[:, None]
+        d_logits = tl.where(visible, (kept * d_kept - probs * expected[:, None]) * rivalled, 0.0)
+        d_logits = d_logits.to(q_ptr.dtype.element_ty)
+        weights = tl.where(visible, kept, 0.0).to(q_ptr.dtype.element_ty)
+        summed = ()
+        for part in tl.static_range(tl.constexpr(TILE.parts)):
+            columns = part_columns(part, TILE)
+            k = _harmless(load_part(k_ptr + shift, keys, width, columns, head_width), isolates)
+            summed += (dot(d_logits, k, dq[part], TILE),)
+            queries = _harmless(held_part(q, rows, width, head_width, part, TILE), isolates)
+            nothing = tl.full((TILE.others, TILE.columns), 0.0, tl.float32)
+            dk = dot(tl.trans(d_logits), queries, nothing, TILE) * logit_scale
+            if folded == 0:
+                add_part(dk_ptr + shift, keys, width, columns, head_width, dk)
+            upstream = _harmless(held_part(dy, rows, width, head_width, part, TILE), isolates)
+            dv = dot(tl.trans(weights), upstream, tl.where(folded != 0, dk, nothing), TILE)
+            add_part(dv_ptr + shift, keys, width, columns, head_width, dv)
+        dq = summed
+    for part in tl.static_range(tl.constexpr(TILE.parts)):
+        store_part(dq_ptr + shift, rows, width, part_columns(part, TILE), head_width, dq[part] * logit_scale)
 
 
-@kernel
+@triton.jit
 def last_query_kernel(
     q_ptr, k_ptr, v_ptr, out_ptr, offsets_ptr, bias_ptr, has_bias, tokens, width, head_width, logit_scale,
-    TILE: tl.constexpr,
+    most_keys, TILE: tl.constexpr,
 ):  # fmt: skip
     sequence = tl.program_id(0) + tl.arange(0, 1)
     shift = tl.program_id(1) * head_width
     columns = tl.program_id(2) * TILE.columns + tl.arange(0, TILE.columns)
     begin = tl.maximum(tl.load(offsets_ptr + tl.program_id(0)), 0)
     end = tl.minimum(tl.load(offsets_ptr + tl.program_id(0) + 1), tokens)
+    begin = tl.maximum(begin, tl.maximum(end, 0) - most_keys)
     top = tl.full((), -INFINITY, tl.float32)
     weight = tl.full((), 0.0, tl.float32)
     total = zeros(TILE)
@@ -222,37 +243,56 @@ def last_query_kernel(
 
 
 class Attention:
-    """q, k and v are [T, width], with their heads side by side from the left."""
+    """q, k and v are [T, width], with their heads side by side from the left.
 
-    def __init__(self, run: Run, heads: int, offsets: Tensor, key_bias: Tensor | None, drop: Drop) -> None:
-        self.run, self.heads, self.drop = run, heads, drop
-        self.sequences = (offsets, run.optional(key_bias), len(offsets) - 1, int(key_bias is not None))
+    `masses` are for a folded head: where each token's mass goes, and where its gradient will be.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        heads: int,
+        most_keys: int,
+        offsets: Tensor,
+        key_bias: Tensor | None,
+        drop: Drop,
+        masses: Pair | None = None,
+        isolates: bool = True,
+    ) -> None:
+        self.run, self.heads, self.most_keys, self.drop = run, heads, most_keys, drop
+        self.folded, (self.mass, self.d_mass) = masses is not None, run.pair(masses)
+        flags = (key_bias is not None, self.folded, isolates)
+        self.sequences = (offsets, run.optional(key_bias), len(offsets) - 1, *flags)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         run = self.run
         self.tensors = [q, k, v, run.like(q), run.new(run.tokens, self.heads, dtype=torch.float32)]
-        self._launch(attention_kernel, self.tensors, halves=1)
+        self._launch(attention_kernel, self.mass)
         return self.tensors[3]
 
     def backward(self, dy: Tensor) -> list[Tensor]:
-        gradients = [self.run.like(dy) for _ in "qkv"]
-        self._launch(attention_backward_kernel, [*self.tensors, dy, *gradients], halves=2)
-        return gradients
+        """The gradients of q, k and v. Folded, the last two are one, in float32."""
+        run, dq = self.run, self.run.like(dy)
+        sums = [token_sums(run, dy.shape[1]) for _ in range(1 if self.folded else 2)]
+        self._launch(attention_backward_kernel, self.mass, dy, self.d_mass, dq, sums[0], sums[-1])
+        return [dq, *(sums if self.folded else [lowered(run, each) for each in sums])]
 
-    def _launch(self, function: object, tensors: list[Tensor], halves: int) -> None:
-        run, width, head_dim = self.run, tensors[0].shape[1], self.run.dim // self.heads
+    def _launch(self, kernel: object, *tensors: Tensor) -> None:
+        run, width, head_dim = self.run, self.tensors[0].shape[1], self.run.dim // self.heads
         # A single head takes in the zero columns too, which keeps its loads wide.
         head_width = width if self.heads == 1 else head_dim
-        tile = run.tile("pairs", width, head_width)
-        run.over_tokens(
-            function, tile, *tensors, *run.counters, *self.sequences, width, head_width, head_dim**-0.5,
-            *self.drop, grid=(self.heads, halves * cdiv(head_width, tile.columns)),
+        tile = across(run.tile("attention", width, head_width), head_width)
+        tile = with_room(tile, tile.parts * tile.columns)
+        run.launch(
+            kernel, (cdiv(run.tokens, tile.rows), self.heads), *run.extent, *self.tensors, *tensors,
+            *run.counters, *self.sequences, width, head_width, head_dim**-0.5, self.most_keys, *self.drop,
+            TILE=tile,
         )  # fmt: skip
 
 
-def _layer(q, offsets, key_bias, row_ids, key, *, rate, site):
+def _layer(q, offsets, key_bias, row_ids, key, *, span, rate, site):
     run = Run(q, len(q), q.shape[1] * q.shape[2], row_ids, key)
-    return Attention(run, q.shape[1], offsets, key_bias, Drop.at(site, rate))
+    return Attention(run, q.shape[1], span, offsets, key_bias, Drop.at(site, rate))
 
 
 @op
@@ -269,13 +309,13 @@ def attention_backward(upstream, saved, q, k, v, *tensors, **options):
 
 
 @op
-def last_query_attention(q, k, v, offsets, key_bias):
+def last_query_attention(q, k, v, offsets, key_bias, most_keys):
     sequences, heads, head_dim = q.shape
     run = Run(q, len(k), heads * head_dim)
-    out, tile = run.like(q), run.tile("rows")
+    out = run.like(q)
     run.launch(
-        last_query_kernel, (sequences, heads, cdiv(head_dim, tile.columns)), q, k, v, out, offsets,
+        last_query_kernel, (sequences, heads, cdiv(head_dim, ROWS.columns)), q, k, v, out, offsets,
         run.optional(key_bias), int(key_bias is not None), len(k), run.dim, head_dim, head_dim**-0.5,
-        TILE=tile,
+        most_keys, TILE=ROWS,
     )  # fmt: skip
     return out

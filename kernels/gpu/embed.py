@@ -1,30 +1,28 @@
 # mypy: allow-untyped-defs
 """An item's row plus one row of each small table, with an optional norm and dropout.
 
-A launch handles one small table, so that no number of them compiles another variant.
+A kernel handles one small table, and a step chains as many as it has.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from .counters import dropout_rows, dropped
-from .launch import Drop, Pair, Run, kernel, op, paired, sums_for, typed_like
+from .launch import Drop, Pair, Run, op, paired, sums_for, typed_like
 from .layer_norm import norm_backward_stage, normed_tile, statistics
-from .primitives import add, clear_pads, in_table, load, lookup, only_if, own_rows, store
+from .primitives import add, clear_pads, in_table, load, lookup, only_if, store
 
 
-@kernel
+@triton.jit
 def embed_kernel(
-    count_ptr, tokens, key_ptr, row_ids_ptr, items_ptr, column_ptr, table_ptr, column_table_ptr, earlier_ptr,
+    rows, key_ptr, row_ids_ptr, items_ptr, column_ptr, table_ptr, column_table_ptr, earlier_ptr,
     norm_weight_ptr, norm_bias_ptr, summed_ptr, out_ptr, has_earlier, table_rows, column_rows, table_width,
     width, dim, item_scale, has_norm, eps, zero_pads, site, threshold, scale, TILE: tl.constexpr,
 ):  # fmt: skip
-    rows, idle = own_rows(count_ptr, tokens, TILE)
-    if idle:
-        return
     items = only_if(rows >= 0, in_table(lookup(items_ptr, rows), table_rows))
     values = only_if(rows >= 0, in_table(lookup(column_ptr, rows), column_rows))
     bits = dropout_rows(key_ptr, row_ids_ptr, rows, site, threshold)
@@ -45,16 +43,13 @@ def embed_kernel(
         clear_pads(out_ptr, items_ptr, rows, width, TILE)
 
 
-@kernel
+@triton.jit
 def embed_backward_kernel(
-    count_ptr, tokens, key_ptr, row_ids_ptr, items_ptr, column_ptr, dy_ptr, summed_ptr, norm_weight_ptr,
+    rows, key_ptr, row_ids_ptr, items_ptr, column_ptr, dy_ptr, summed_ptr, norm_weight_ptr,
     d_normed_ptr, d_summed_ptr, d_table_ptr, d_column_table_ptr, d_norm_weight_ptr, d_norm_bias_ptr,
     table_rows, column_rows, table_width, width, dim,
     item_scale, has_norm, eps, zero_pads, site, threshold, scale, TILE: tl.constexpr,
 ):  # fmt: skip
-    rows, idle = own_rows(count_ptr, tokens, TILE)
-    if idle:
-        return
     if zero_pads:
         clear_pads(dy_ptr, items_ptr, rows, width, TILE)
     bits = dropout_rows(key_ptr, row_ids_ptr, rows, site, threshold)
@@ -95,17 +90,17 @@ class Embed:
         self, run: Run, tables: Tables, scale: float, eps: float, drop: Drop, zero_pads: bool = False
     ) -> None:
         self.run, self.tables, self.drop = run, tables, drop
-        self.options = (scale, int(tables.norm is not None), eps, int(zero_pads), *drop)
-        self.sum_only = (scale, 0, eps, 0)
+        self.options = (scale, tables.norm is not None, eps, zero_pads, *drop)
+        self.sum_only = (scale, False, eps, False)
 
     def forward(self, items: Tensor, columns: Sequence[Tensor], width: int) -> Tensor:
         run, tables, earlier = self.run, self.tables, None
 
         def launch(table, column, summed, out, item_rows, options):
             run.over_tokens(
-                embed_kernel, run.tile("rows"), *run.counters, items, column, tables.items,
+                embed_kernel, run.tile("linear", width), *run.counters, items, column, tables.items,
                 run.optional(table), run.optional(earlier, run.dtype), *run.pair(tables.norm), summed, out,
-                int(earlier is not None), item_rows, *self._sizes(table, width), *options,
+                earlier is not None, item_rows, *self._sizes(table, width), *options,
             )  # fmt: skip
             return out
 
@@ -123,8 +118,8 @@ class Embed:
 
         def launch(table, column, item_rows, options):
             run.over_tokens(
-                embed_backward_kernel, run.tile("rows"), *run.counters, items, column, dy, summed,
-                run.pair(norm)[0], d_normed, d_summed, sums.items, run.optional(table),
+                embed_backward_kernel, run.tile("linear", dy.shape[1]), *run.counters, items, column, dy,
+                summed, run.pair(norm)[0], d_normed, d_summed, sums.items, run.optional(table),
                 *run.pair(sums.norm), item_rows, *self._sizes(table, dy.shape[1]), *options,
             )  # fmt: skip
 

@@ -9,10 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from .counters import dropout_rows, dropped
-from .launch import Drop, Pair, Run, kernel, op, sums_for, typed_like
+from .launch import Drop, Pair, Run, op, sums_for, typed_like
 from .layer_norm import norm_backward_stage, norm_stage
 from .linear import Product, add_weight_gradients, linear, linear_backward
-from .primitives import clear_pads, load, only_if, own_rows, store, zeros
+from .primitives import clear_pads, load, only_if, store, zeros
 
 
 @triton.jit
@@ -22,16 +22,13 @@ def _gelu(x):
     return x * below, below + x * tl.exp(-0.5 * x * x) * 0.3989422804014327
 
 
-@kernel
+@triton.jit
 def ffn_kernel(
-    count_ptr, tokens, key_ptr, row_ids_ptr, items_ptr, x_ptr, norm_weight_ptr, norm_bias_ptr,
+    rows, key_ptr, row_ids_ptr, items_ptr, x_ptr, norm_weight_ptr, norm_bias_ptr,
     up_ptr, up_bias_ptr, down_ptr, down_bias_ptr, normed_ptr, hidden_ptr, slope_ptr, residual_ptr,
     summed_ptr, out_ptr, keeps_slope, width, hidden_width, dim, post, gelu, has_residual, zero_pads, eps,
     inner_site, inner_threshold, inner_scale, outer_site, outer_threshold, outer_scale, TILE: tl.constexpr,
 ):  # fmt: skip
-    rows, idle = own_rows(count_ptr, tokens, TILE)
-    if idle:
-        return
     if post == 0:
         norm_stage(x_ptr, norm_weight_ptr, norm_bias_ptr, normed_ptr, rows, width, dim, eps, TILE)
         tl.debug_barrier()
@@ -61,16 +58,13 @@ def ffn_kernel(
         clear_pads(out_ptr, items_ptr, rows, width, TILE)
 
 
-@kernel
+@triton.jit
 def ffn_backward_kernel(
-    count_ptr, tokens, key_ptr, row_ids_ptr, items_ptr, dy_ptr, x_ptr, norm_weight_ptr, up_ptr, down_ptr,
+    rows, key_ptr, row_ids_ptr, items_ptr, dy_ptr, x_ptr, norm_weight_ptr, up_ptr, down_ptr,
     slope_ptr, summed_ptr, d_summed_ptr, d_down_ptr, d_up_ptr, d_normed_ptr, dx_ptr,
     d_norm_weight_ptr, d_norm_bias_ptr, pre, width, hidden_width, dim, post, gelu, has_residual, zero_pads,
     eps, inner_scale, outer_site, outer_threshold, outer_scale, TILE: tl.constexpr,
 ):  # fmt: skip
-    rows, idle = own_rows(count_ptr, tokens, TILE)
-    if idle:
-        return
     if zero_pads:
         clear_pads(dy_ptr, items_ptr, rows, width, TILE)
     if post:
@@ -141,7 +135,7 @@ class Ffn:
         hidden_width, width = layers.up[0].shape
         self.tile = run.tile("linear", width, hidden_width)
         flags = (self.post, self.gelu, form.residual, items is not None)
-        self.options = (width, hidden_width, run.dim, *map(int, flags), form.eps)
+        self.options = (width, hidden_width, run.dim, *flags, form.eps)
 
     def forward(self, x: Tensor, for_backward: bool = True) -> Tensor:
         run, (norm, up, down), form = self.run, self.layers, self.form
@@ -152,7 +146,7 @@ class Ffn:
         run.over_tokens(
             ffn_kernel, self.tile, *self.leading, x, *norm, *up, *down, self.normed, self.hidden, self.slope,
             x if form.wiring == "pre" else self.normed, self.summed, out,
-            int(keeps_slope), *self.options, *form.inner, *form.outer,
+            keeps_slope, *self.options, *form.inner, *form.outer,
         )  # fmt: skip
         return out
 
@@ -164,7 +158,7 @@ class Ffn:
         run.over_tokens(
             ffn_backward_kernel, self.tile, *self.leading, dy, self.x, norm[0], up[0], down[0], self.slope,
             self.summed, d_summed, d_down, d_up, d_normed, dx, *sums.norm,
-            int(form.wiring == "pre"), *self.options, form.inner.scale, *form.outer,
+            form.wiring == "pre", *self.options, form.inner.scale, *form.outer,
         )  # fmt: skip
         return dx, [(d_up, self.normed, sums.up), (d_down, self.hidden, sums.down)]
 

@@ -1,25 +1,17 @@
 """The host's side of a launch: what the kernels of one call or step share, and where their buffers live."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
-from .tiles import Tile, tile_for
+from .fusion import Call, Job, fused
+from .tiles import Choice, Tile, arithmetic_of, offers_for
 
 # A linear layer's or a norm's weight and bias.
 Pair = tuple[Tensor, Tensor]
-
-
-def kernel(function: Callable[..., None]) -> Any:
-    """triton.jit, compiled anew only for another type, tile, or alignment of a `*_ptr` or `*width`."""
-    parameters = inspect.signature(function).parameters
-    plain = [name for name in parameters if not name.endswith(("_ptr", "width")) and not name.isupper()]
-    return triton.jit(function, do_not_specialize=plain)
 
 
 def cdiv(count: int, size: int) -> int:
@@ -30,12 +22,12 @@ class Drop(NamedTuple):
     """A dropout site, as kernels take it."""
 
     site: int = 0
-    threshold: int = 0
+    threshold: int = False  # a boolean where there is no dropout, so that a step's code can leave it out
     scale: float = 1.0
 
     @classmethod
     def at(cls, site: int, rate: float) -> "Drop":
-        return cls(site, round(rate * 2**24), 1 / (1 - rate))
+        return cls(site, round(rate * 2**24) or False, 1 / (1 - rate))
 
 
 class Run:
@@ -53,6 +45,7 @@ class Run:
     ) -> None:
         self.dtype, self.device, self.tokens, self.dim = like.dtype, like.device, tokens, dim
         self.row_ids, self.key = row_ids, key
+        self.tiles: Choice = {}
 
     def new(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
@@ -60,8 +53,13 @@ class Run:
     def like(self, tensor: Tensor) -> Tensor:
         return self.new(*tensor.shape)
 
+    def offers(self, kind: str, *widths: int) -> list[Tile]:
+        aligned = not any(width % 16 for width in widths)
+        return offers_for(kind, arithmetic_of(self.dtype, self.tf32, self.device), aligned)
+
     def tile(self, kind: str, *widths: int) -> Tile:
-        return tile_for(kind, self.dtype, self.tf32, aligned=not any(width % 16 for width in widths))
+        offers = self.offers(kind, *widths)
+        return offers[min(self.tiles.get(kind, 0), len(offers) - 1)]
 
     def optional(self, tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> Tensor:
         """An empty tensor stands for a missing one, as None would compile another variant."""
@@ -79,18 +77,25 @@ class Run:
     def counters(self) -> Pair:
         return self.optional(self.key, torch.int64), self.optional(self.row_ids, torch.int32)
 
-    def launch(self, function: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        if not all(grid):
-            return
-        warps = constants["TILE"].warps if "TILE" in constants else 4
-        # One stage: pipelined loops that feed one tile to a product and a sum have been miscompiled.
-        options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": True}
-        with torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
-            function[grid](*arguments, **constants, **options)
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        """Alone, after all that came before."""
+        self.close()
+        self.add(Job([Call(kernel, arguments)], grid, constants))
+        self.close()
 
-    def over_tokens(self, function: Any, tile: Tile, *arguments: Any, grid: tuple[int, ...] = ()) -> None:
-        """One program for each tile of tokens, times `grid`."""
-        self.launch(function, (cdiv(self.tokens, tile.rows), *grid), *self.extent, *arguments, TILE=tile)
+    def over_tokens(self, kernel: Any, tile: Tile, *arguments: Any) -> None:
+        """A program for each tile of tokens. It may read what earlier kernels gave for its own tokens."""
+        self.add(Job([Call(kernel, arguments)], (cdiv(self.tokens, tile.rows),), {"TILE": tile}, self.extent))
+
+    def beside(self, kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
+        """A job that may share a launch with all others until the next `launch` or `close`."""
+        self.add(Job([Call(kernel, arguments)], (programs,), constants))
+
+    def add(self, job: Job) -> None:
+        fused([job], self.device, fixes_options=False).start()
+
+    def close(self) -> None:
+        """What is added next may need all that was added so far."""
 
 
 @functools.cache

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Pair, Run, kernel, op, sums_for, typed_like
-from .primitives import add_column_sums, load, own_rows, store, vector, zeros
+from .launch import Pair, Run, op, sums_for, typed_like
+from .primitives import add_column_sums, load, store, vector, zeros
 
 
 @triton.jit
@@ -69,22 +69,16 @@ def norm_backward_stage(
         store(dx_ptr, rows, columns, width, dx + load(bypass_ptr, bypass_rows, columns, width))
 
 
-@kernel
-def norm_kernel(count_ptr, tokens, x_ptr, weight_ptr, bias_ptr, y_ptr, width, dim, eps, TILE: tl.constexpr):
-    rows, idle = own_rows(count_ptr, tokens, TILE)
-    if idle:
-        return
+@triton.jit
+def norm_kernel(rows, x_ptr, weight_ptr, bias_ptr, y_ptr, width, dim, eps, TILE: tl.constexpr):
     norm_stage(x_ptr, weight_ptr, bias_ptr, y_ptr, rows, width, dim, eps, TILE)
 
 
-@kernel
+@triton.jit
 def norm_backward_kernel(
-    count_ptr, tokens, dy_ptr, x_ptr, weight_ptr, dx_ptr, d_weight_ptr, d_bias_ptr,
+    rows, dy_ptr, x_ptr, weight_ptr, dx_ptr, d_weight_ptr, d_bias_ptr,
     width, dim, eps, TILE: tl.constexpr,
 ):  # fmt: skip
-    rows, idle = own_rows(count_ptr, tokens, TILE)
-    if idle:
-        return
     none = tl.full((TILE.rows,), -1, tl.int32)
     norm_backward_stage(
         dy_ptr, x_ptr, weight_ptr, dx_ptr, d_weight_ptr, d_bias_ptr, dy_ptr, none, rows, width, dim, eps, TILE
@@ -93,14 +87,23 @@ def norm_backward_kernel(
 
 def forward(run: Run, x: Tensor, norm: Pair, eps: float) -> Tensor:
     y = run.like(x)
-    run.over_tokens(norm_kernel, run.tile("rows"), x, *norm, y, x.shape[1], run.dim, eps)
+    run.over_tokens(norm_kernel, run.tile("linear", x.shape[1]), x, *norm, y, x.shape[1], run.dim, eps)
     return y
 
 
 def backward(run: Run, dy: Tensor, x: Tensor, norm: Pair, d_norm: Pair, eps: float) -> Tensor:
     dx = run.like(x)
     run.over_tokens(
-        norm_backward_kernel, run.tile("rows"), dy, x, norm[0], dx, *d_norm, x.shape[1], run.dim, eps
+        norm_backward_kernel,
+        run.tile("linear", x.shape[1]),
+        dy,
+        x,
+        norm[0],
+        dx,
+        *d_norm,
+        x.shape[1],
+        run.dim,
+        eps,
     )
     return dx
 

@@ -5,16 +5,17 @@ A kernel chains stages on its own tile of tokens, and hands each result on throu
 barrier. So registers hold one tile however wide the model is, and backward finds its operands stored.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Pair, Run, cdiv, kernel
-from .primitives import add, dot, load_part, row_products, span, token_count, vector, zeros
+from .launch import Pair, Run, cdiv
+from .primitives import add, aligned, dot, load_part, row_products, span, token_count, vector, zeros
 from .tiles import TOKENS_PER_SUM
 
 _TOKENS_PER_SUM = tl.constexpr(TOKENS_PER_SUM)
-JOB_FIELDS = tl.constexpr(8)
+JOB_FIELDS = tl.constexpr(9)
 
 
 @triton.jit
@@ -58,7 +59,7 @@ def _weight_gradient(
         tl.atomic_add(d_bias_ptr + outputs, tl.sum(column_sums, 0), mask=mine, sem="relaxed")
 
 
-@kernel
+@triton.jit
 def weight_gradient_kernel(
     tokens, dy_ptr, x_ptr, d_weight_ptr, d_bias_ptr, in_width, out_width, pieces, TILE: tl.constexpr
 ):
@@ -67,25 +68,19 @@ def weight_gradient_kernel(
 
 
 @triton.jit
-def _aligned(job_ptr, field):
-    # Stored in sixteens, which shows the compiler that wide loads are safe.
-    return tl.load(job_ptr + field) * 16
-
-
-@kernel
 def all_weight_gradients_kernel(
-    count_ptr, tokens, activations_ptr, gradients_ptr, jobs_ptr, jobs, TILE: tl.constexpr
+    count_ptr, tokens, activations_ptr, gradients_ptr, folded_ptr, jobs_ptr, jobs, TILE: tl.constexpr
 ):
-    """Every linear layer of a step in one launch. A job is a row of `job_rows`."""
+    """Every linear layer of a step in one launch. A job is a row of `_job_rows`."""
     job_ptr = jobs_ptr + tl.program_id(0) % jobs * JOB_FIELDS
     _weight_gradient(
-        activations_ptr + _aligned(job_ptr, 0),
-        activations_ptr + _aligned(job_ptr, 1),
-        gradients_ptr + _aligned(job_ptr, 2),
-        gradients_ptr + _aligned(job_ptr, 3),
-        _aligned(job_ptr, 4).to(tl.int32),
-        _aligned(job_ptr, 5).to(tl.int32),
-        tl.load(job_ptr + 6).to(tl.int32),
+        activations_ptr + aligned(job_ptr),
+        activations_ptr + aligned(job_ptr + 1),
+        (folded_ptr if tl.load(job_ptr + 6) != 0 else gradients_ptr) + aligned(job_ptr + 2),
+        (folded_ptr if tl.load(job_ptr + 7) != 0 else gradients_ptr) + aligned(job_ptr + 3),
+        aligned(job_ptr + 4).to(tl.int32),
+        aligned(job_ptr + 5).to(tl.int32),
+        tl.load(job_ptr + 8).to(tl.int32),
         tl.program_id(0) // jobs * _TOKENS_PER_SUM,
         token_count(count_ptr, tokens),
         TILE,
@@ -112,17 +107,21 @@ def add_weight_gradients(run: Run, products: list[Product]) -> None:
         )
 
 
-def job_rows(run: Run, products: list[Product]) -> list[list[int]]:
-    """For activations that are views of one buffer, and sums that are views of another."""
+def _job_rows(run: Run, products: list[Product], gradients: Tensor) -> list[list[int]]:
     rows = []
     for dy, x, sums in products:
         fields = [int(tensor.storage_offset()) for tensor in (dy, x, *sums)] + [x.shape[1], dy.shape[1]]
         assert not any(field % 16 for field in fields)
-        rows += [[field // 16 for field in fields] + [piece, 0] for piece in range(_pieces(run, dy, x))]
+        folded = [int(each.untyped_storage() is not gradients.untyped_storage()) for each in sums]
+        rows += [[*(field // 16 for field in fields), *folded, piece] for piece in range(_pieces(run, dy, x))]
     return rows
 
 
-def add_all_weight_gradients(run: Run, activations: Tensor, gradients: Tensor, jobs: Tensor) -> None:
-    grid = (len(jobs) * cdiv(run.tokens, TOKENS_PER_SUM),)
-    arguments = (*run.extent, activations, gradients, jobs, len(jobs))
-    run.launch(all_weight_gradients_kernel, grid, *arguments, TILE=run.tile("weight_gradient"))
+def add_all_weight_gradients(run: Run, products: list[Product], memory: Tensor, gradients: Tensor) -> None:
+    """Activations are views of `memory`. So are folded layers' sums, and the others are of `gradients`."""
+    jobs = torch.tensor(_job_rows(run, products, gradients), dtype=torch.int64, device=run.device)
+    run.launch(
+        all_weight_gradients_kernel, (len(jobs) * cdiv(run.tokens, TOKENS_PER_SUM),), *run.extent,
+        memory.view(run.dtype), gradients, memory.view(torch.float32), jobs, len(jobs),
+        TILE=run.tile("weight_gradient"),
+    )  # fmt: skip

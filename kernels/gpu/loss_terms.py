@@ -1,6 +1,7 @@
 # mypy: allow-untyped-defs
 """Every loss as a term for each negative and a term for the target, and what the loss kernels are given."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from .launch import Run
 from .primitives import INFINITY, lookup, only_if
 
 BCE, BPR, SOFTMAX = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-_KINDS = {"bce": 0, "gbce": 0, "bpr": 1, "sampled-softmax": 2, "softmax": 2}
+_Kind = IntEnum("_Kind", {"bce": 0, "gbce": 0, "bpr": 1, "sampled-softmax": 2, "softmax": 2})
 
 
 class Loss(NamedTuple):
@@ -24,10 +25,10 @@ class Loss(NamedTuple):
     cosine: bool
 
     @property
-    def arguments(self) -> tuple[int, float, float, float, int]:
+    def arguments(self) -> tuple[int, float, float, float, bool]:
         """Kind, the target's weight, a negative's weight, what scores are multiplied by, and cosine."""
         share = 1 / self.negatives if self.name == "bpr" else 1.0
-        return _KINDS[self.name], float(self.beta), share, 1 / self.temperature, int(self.cosine)
+        return _Kind[self.name], float(self.beta), share, 1 / self.temperature, self.cosine
 
 
 class Examples(NamedTuple):
@@ -40,11 +41,11 @@ class Examples(NamedTuple):
 
 def seen_arguments(
     run: Run, seen: tuple[Tensor, Tensor, Tensor] | None
-) -> tuple[Tensor, Tensor, Tensor, int]:
+) -> tuple[Tensor, Tensor, Tensor, bool]:
     if seen is None:
         none = run.optional(None, torch.int64)
-        return run.optional(None, torch.int32), none, none, 0
-    return *seen, 1
+        return run.optional(None, torch.int32), none, none, False
+    return *seen, True
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 # mypy: allow-untyped-defs
 """Draws negatives from counters: uniformly among unseen items, or from a pool of events."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .counters import draw, row_bits, site_key
-from .launch import Run, cdiv, kernel
+from .launch import Run, cdiv
 from .loss_terms import seen_arguments
 from .primitives import count_up_to, is_member, lookup, only_if, owners_of, set_bounds, token_count
 from .tiles import BLOCK
@@ -17,7 +18,7 @@ from .tiles import BLOCK
 _BLOCK = tl.constexpr(BLOCK)
 _SITE = tl.constexpr(0)
 _POSITION, _SEQUENCE, _BATCH = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-_SHARINGS = {"position": 0, "sequence": 1, "batch": 2}
+_Sharing = IntEnum("_Sharing", ["position", "sequence", "batch"], start=0)
 
 
 @triton.jit
@@ -25,16 +26,16 @@ def _below(bits, limit):
     return (bits.to(tl.int64) * limit) >> 32
 
 
-@kernel
+@triton.jit
 def negatives_kernel(
-    count_ptr, tokens, key_ptr, row_ids_ptr, offsets_ptr, first_row_ptr,
+    program, count_ptr, tokens, key_ptr, row_ids_ptr, offsets_ptr, first_row_ptr,
     seen_ptr, seen_starts_ptr, seen_ends_ptr, has_seen, pool_ptr, pool_starts_ptr, pool_offsets_ptr, pieces,
     out_ptr, sequences, sharing, per_row, items,
 ):  # fmt: skip
     count = tl.where(
         sharing == _POSITION, token_count(count_ptr, tokens), tl.where(sharing == _BATCH, 1, sequences)
     )
-    entries = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
+    entries = program.to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     rows = (entries // per_row).to(tl.int32)
     rows = only_if(rows < count, rows)
     owners = rows
@@ -79,9 +80,11 @@ def draw_negatives(
 ) -> None:
     """Fills `out`: [T, K], [B, K] or [1, K]."""
     none = run.optional(None, torch.int64)
-    pieces = (run.optional(None, torch.int32), none, none, 0) if pool is None else (*pool, len(pool.starts))
-    run.launch(
-        negatives_kernel, (cdiv(out.numel(), BLOCK),), *run.extent, *run.counters, offsets, first_row,
+    pieces = (
+        (run.optional(None, torch.int32), none, none, False) if pool is None else (*pool, len(pool.starts))
+    )
+    run.beside(
+        negatives_kernel, cdiv(out.numel(), BLOCK), *run.extent, *run.counters, offsets, first_row,
         *seen_arguments(run, None if sharing == "batch" else seen), *pieces,
-        out, len(offsets) - 1, _SHARINGS[sharing], out.shape[1], items,
+        out, len(offsets) - 1, _Sharing[sharing], out.shape[1], items,
     )  # fmt: skip

@@ -4,25 +4,23 @@
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Run, cdiv, kernel
-from .primitives import lookup, only_if, owners_of, span, token_count
-from .tiles import BLOCK
+from .launch import Run
+from .primitives import lookup, only_if, owners_of
 
-_BLOCK = tl.constexpr(BLOCK)
 # A token's position is `base` + these times its index, its history's length and max_len.
 _ORDERS = {"end": (1, -1, 1, 0), "start": (1, 0, 0, 0), "reversed": (-1, 1, 0, -1)}
 
 
-@kernel
+@triton.jit
 def pack_kernel(
-    count_ptr, tokens, values_ptr, ends_ptr, lengths_ptr, offsets_ptr, first_row_ptr,
+    rows, values_ptr, ends_ptr, lengths_ptr, offsets_ptr, first_row_ptr,
     items_ptr, positions_ptr, row_ids_ptr, bias_ptr, targets_ptr,
-    has_bias, has_targets, sequences, max_len, by_index, by_length, base,
+    has_bias, has_targets, sequences, max_len, by_index, by_length, base, TILE: tl.constexpr,
 ):  # fmt: skip
-    rows = span(tl.program_id(0) * _BLOCK, token_count(count_ptr, tokens), _BLOCK)
     owners = owners_of(offsets_ptr, sequences, rows)
     length = lookup(lengths_ptr, owners)
     # Counted from the end, so that the token for the pads, if there is one, gets -1.
@@ -62,8 +60,8 @@ class Tokens(NamedTuple):
 
 def pack(run: Run, source: Source, out: Tokens, max_len: int, order: str, first_position: int) -> None:
     by_index, by_length, by_max_len, base = _ORDERS[order]
-    run.launch(
-        pack_kernel, (cdiv(run.tokens, BLOCK),), *run.extent, *source, *out[:3], run.optional(out.key_bias),
-        run.optional(out.targets, torch.int32), int(out.key_bias is not None), int(out.targets is not None),
+    run.over_tokens(
+        pack_kernel, run.tile("linear"), *source, *out[:3], run.optional(out.key_bias),
+        run.optional(out.targets, torch.int32), out.key_bias is not None, out.targets is not None,
         len(source.lengths), max_len, by_index, by_length, base + by_max_len * max_len + first_position,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """Device functions that every kernel is built from.
 
 A tile is named by vectors of row and column numbers. Row -1 is no row: it reads as zeros and is not written.
@@ -23,11 +23,10 @@ def span(start, end, SIZE: tl.constexpr):
 
 
 @triton.jit
-def own_rows(count_ptr, tokens, TILE: tl.constexpr):
-    """This program's tokens, and whether it has none."""
-    start = tl.program_id(0) * TILE.rows
+def own_rows(program, count_ptr, tokens, TILE: tl.constexpr):
+    """This program's tokens, and whether it has any."""
     count = token_count(count_ptr, tokens)
-    return span(start, count, TILE.rows), start >= count
+    return span(program * TILE.rows, count, TILE.rows), program * TILE.rows < count
 
 
 @triton.jit
@@ -61,9 +60,20 @@ def store(ptr, rows, columns, width, values):
 
 
 @triton.jit
-def add(ptr, rows, columns, width, values):
-    pointers, inside = cells(ptr, rows, width, columns, width)
+def add_part(ptr, rows, stride, columns, width, values):
+    pointers, inside = cells(ptr, rows, stride, columns, width)
     tl.atomic_add(pointers, values, mask=inside, sem="relaxed")
+
+
+@triton.jit
+def add(ptr, rows, columns, width, values):
+    add_part(ptr, rows, width, columns, width, values)
+
+
+@triton.jit
+def aligned(ptr):
+    """A number that is stored in sixteens, which shows the compiler that wide loads are safe."""
+    return tl.load(ptr) * 16
 
 
 @triton.jit
@@ -112,6 +122,52 @@ def row_products(a_ptr, a_rows, b_ptr, b_rows, stride, width, TILE: tl.constexpr
         b = load_part(b_ptr, b_rows, stride, terms, width).to(a.dtype)
         total = dot(a, tl.trans(b), total, TILE)
     return total
+
+
+@triton.jit
+def part_columns(PART: tl.constexpr, TILE: tl.constexpr):
+    return PART * TILE.columns + tl.arange(0, TILE.columns)
+
+
+@triton.jit
+def held(ptr, rows, stride, width, TILE: tl.constexpr):
+    """Rows that a loop scores again and again: their values if one tile holds them, or else their place."""
+    return load_part(ptr, rows, stride, part_columns(0, TILE), width) if TILE.whole else ptr
+
+
+@triton.jit
+def held_part(own, rows, stride, width, PART: tl.constexpr, TILE: tl.constexpr):
+    return own if TILE.whole else load_part(own, rows, stride, part_columns(PART, TILE), width)
+
+
+@triton.jit
+def held_products(own, rows, b_ptr, b_rows, stride, width, TILE: tl.constexpr):
+    """`row_products`, for what `held` gave."""
+    if TILE.whole:
+        b = load_part(b_ptr, b_rows, stride, part_columns(0, TILE), width).to(own.dtype)
+        total = dot(own, tl.trans(b), tl.full((rows.shape[0], b_rows.shape[0]), 0.0, tl.float32), TILE)
+    else:
+        total = row_products(own, rows, b_ptr, b_rows, stride, width, TILE)
+    return total
+
+
+@triton.jit
+def zero_parts(TILE: tl.constexpr):
+    """Running sums for whole rows, so that no score is computed again for further columns."""
+    parts = ()
+    for _ in tl.static_range(tl.constexpr(TILE.parts)):
+        parts += (zeros(TILE),)
+    return parts
+
+
+@triton.jit
+def add_weighted(parts, fade, weights, ptr, rows, stride, width, TILE: tl.constexpr):
+    """`parts` times `fade`, plus `weights` times these rows."""
+    summed = ()
+    for part in tl.static_range(tl.constexpr(TILE.parts)):
+        values = load_part(ptr, rows, stride, part_columns(part, TILE), width)
+        summed += (dot(weights.to(values.dtype), values, parts[part] * fade, TILE),)
+    return summed
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Run, cdiv, kernel, op, sums_for, typed_like
+from .launch import Run, cdiv, op, sums_for, typed_like
 from .loss_terms import (
     SOFTMAX,
     Examples,
@@ -41,10 +41,10 @@ from .tiles import gather_tile
 @triton.jit
 def _lanes(count_ptr, tokens, TILE: tl.constexpr):
     """Each lane's token and its place among that token's lanes; then the tile's tokens, once each."""
-    rows, idle = own_rows(count_ptr, tokens, TILE)
+    rows, busy = own_rows(tl.program_id(0), count_ptr, tokens, TILE)
     lanes = tl.arange(0, TILE.rows * TILE.depth)
     lane_rows = tl.program_id(0) * TILE.rows + lanes // TILE.depth
-    return only_if(lane_rows < token_count(count_ptr, tokens), lane_rows), lanes % TILE.depth, rows, idle
+    return only_if(lane_rows < token_count(count_ptr, tokens), lane_rows), lanes % TILE.depth, rows, busy
 
 
 @triton.jit
@@ -75,12 +75,12 @@ def _over_token(values, LARGEST: tl.constexpr, TILE: tl.constexpr):
     return values
 
 
-@kernel
+@triton.jit
 def scores_kernel(
     count_ptr, tokens, hidden_ptr, table_ptr, ids_ptr, scores_ptr, per_token, table_rows, width,
     TILE: tl.constexpr,
 ):  # fmt: skip
-    lane_rows, places, _rows, _idle = _lanes(count_ptr, tokens, TILE)
+    lane_rows, places, _rows, _busy = _lanes(count_ptr, tokens, TILE)
     columns = tl.arange(0, TILE.columns)
     hidden = load(hidden_ptr, lane_rows, columns, width)
     for start in range(0, per_token, TILE.depth):
@@ -89,12 +89,12 @@ def scores_kernel(
         tl.store(scores_ptr + entries, scores.to(scores_ptr.dtype.element_ty), mask=entries >= 0)
 
 
-@kernel
+@triton.jit
 def scores_backward_kernel(
     count_ptr, tokens, hidden_ptr, table_ptr, ids_ptr, d_scores_ptr, d_hidden_ptr, d_table_ptr,
     per_token, table_rows, width, TILE: tl.constexpr,
 ):  # fmt: skip
-    lane_rows, places, rows, _idle = _lanes(count_ptr, tokens, TILE)
+    lane_rows, places, rows, _busy = _lanes(count_ptr, tokens, TILE)
     columns = tl.arange(0, TILE.columns)
     hidden = load(hidden_ptr, lane_rows, columns, width)
     d_hidden = tl.zeros_like(hidden)
@@ -123,21 +123,23 @@ def _unit_rows(ptr, rows, columns, width, cosine):
     return values * inverse[:, None], inverse
 
 
-@kernel
+@triton.jit
 def gathered_loss_kernel(
     count_ptr, tokens, hidden_ptr, table_ptr, targets_ptr, ids_ptr, offsets_ptr, log_q_ptr,
     seen_ptr, seen_starts_ptr, seen_ends_ptr, has_seen, loss_ptr, d_hidden_ptr, d_table_ptr,
     sequences, has_log_q, per_token, table_rows, table_width, width, kind, beta, share, sharpness, cosine,
     TILE: tl.constexpr,
 ):  # fmt: skip
-    lane_rows, places, rows, idle = _lanes(count_ptr, tokens, TILE)
-    if idle:
+    lane_rows, places, rows, busy = _lanes(count_ptr, tokens, TILE)
+    if not busy:
         return
     columns = tl.arange(0, TILE.columns)
     targets = in_table(lookup(targets_ptr, lane_rows), table_rows)
     targets = only_if(targets > 0, targets)
     taught = only_if(targets > 0, lane_rows)
-    owners = owners_of(offsets_ptr, sequences * has_seen, taught)
+    owners = only_if(has_seen != 0, taught)
+    if has_seen:  # Triton 3.6 fails on a search that it can tell is empty
+        owners = owners_of(offsets_ptr, sequences, taught)
     seen_start, seen_length, longest = set_bounds(seen_starts_ptr, seen_ends_ptr, owners)
 
     hidden, hidden_inverse = _unit_rows(hidden_ptr, taught, columns, width, cosine)
@@ -206,7 +208,7 @@ def gathered_loss(
     _launch(
         run, gathered_loss_kernel, loss.negatives, hidden, table, examples.targets, examples.negatives,
         examples.offsets, run.optional(examples.log_q), *seen_arguments(run, examples.seen),
-        total, d_hidden, d_table, len(examples.offsets) - 1, int(examples.log_q is not None), loss.negatives,
+        total, d_hidden, d_table, len(examples.offsets) - 1, examples.log_q is not None, loss.negatives,
         *table.shape, hidden.shape[1], *loss.arguments,
     )  # fmt: skip
     return d_hidden

@@ -1,9 +1,10 @@
 # mypy: allow-untyped-defs
 """Losses whose negatives many tokens share, the whole catalogue included, as tiled matrix products.
 
-The candidates' rows are copied once. One kernel then gives each token its loss and gradient in a single
-pass over them, and another recomputes the scores to give each candidate its gradient. No logit is stored.
-Where each sequence has its own `group` of candidates, they are laid end to end and tiles skip the rest.
+The candidates' rows are copied once, or the table's, where it has fewer. One kernel then gives each token its
+loss and gradient in a single pass over them, and another recomputes the scores to give each candidate its
+gradient. So a score is computed twice at any width, and none is stored. Where each sequence has its own
+`group` of candidates, they are laid end to end, and a tile of tokens keeps to one sequence.
 """
 
 import torch
@@ -11,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Run, cdiv, kernel
+from .launch import Run, cdiv
 from .loss_terms import (
     SOFTMAX,
     Examples,
@@ -26,33 +27,34 @@ from .loss_terms import (
 from .primitives import (
     INFINITY,
     add,
-    dot,
+    add_weighted,
+    count_up_to,
     has_bit,
+    held,
+    held_products,
     in_table,
     is_member,
     load,
-    load_part,
     lookup,
     only_if,
-    own_rows,
     owners_of,
-    row_products,
+    part_columns,
     set_bounds,
     span,
     store,
     token_count,
-    zeros,
+    zero_parts,
 )
-from .tiles import PROGRAMS, TOKENS_PER_SUM
+from .tiles import PROGRAMS, ROWS, TOKENS_PER_SUM, across, with_room
 
 _WORDS = tl.constexpr(16)  # of 32 bits, that one program fills
 
 
 @triton.jit
 def _paired_dots(a_ptr, a_rows, a_width, b_ptr, b_rows, b_width, TILE: tl.constexpr):
-    total = zeros(TILE)
-    for start in range(0, b_width, TILE.columns):
-        columns = start + tl.arange(0, TILE.columns)
+    total = tl.full((TILE.rows, 32), 0.0, tl.float32)  # narrow, to leave registers for the running sums
+    for start in range(0, b_width, 32):
+        columns = start + tl.arange(0, 32)
         total += load(a_ptr, a_rows, columns, a_width) * load(b_ptr, b_rows, columns, b_width)
     return tl.sum(total, 1)
 
@@ -73,32 +75,34 @@ def _drawn(negatives_ptr, has_negatives, slots, table_rows):
     )
 
 
-@kernel
+@triton.jit
 def candidates_kernel(
-    table_ptr, negatives_ptr, has_negatives, seen_ptr, seen_starts_ptr, seen_ends_ptr, has_seen,
+    program, table_ptr, negatives_ptr, has_negatives, seen_ptr, seen_starts_ptr, seen_ends_ptr, has_seen,
     ids_ptr, inverse_ptr, rows_ptr, bits_ptr, candidates, group, words, table_rows, table_width, width,
     cosine, TILE: tl.constexpr,
 ):  # fmt: skip
     """The first programs copy the candidates; the others mark which of them each sequence has seen."""
     copiers = tl.cdiv(candidates, TILE.rows)
-    if tl.program_id(0) < copiers:
-        slots = span(tl.program_id(0) * TILE.rows, candidates, TILE.rows)
+    if program < copiers:
+        slots = span(program * TILE.rows, candidates, TILE.rows)
         ids = _drawn(negatives_ptr, has_negatives, slots, table_rows)
         owners = only_if((has_seen != 0) & (group > 0) & (slots >= 0), slots // tl.maximum(group, 1))
         start, length, longest = set_bounds(seen_starts_ptr, seen_ends_ptr, owners)
         ids = only_if((ids > 0) & ~is_member(seen_ptr, start, length, longest, ids), ids)
-        inverse = _inverse_lengths(table_ptr, ids, table_width, cosine, TILE)
         tl.store(ids_ptr + slots, ids, mask=slots >= 0)
-        tl.store(inverse_ptr + slots, inverse, mask=slots >= 0)
-        for column in range(0, width, TILE.columns):
-            columns = column + tl.arange(0, TILE.columns)
-            store(
-                rows_ptr, slots, columns, width, load(table_ptr, ids, columns, table_width) * inverse[:, None]
-            )
-    else:
+        if program * TILE.rows < table_rows:
+            copies = only_if(slots < table_rows, slots)
+            items = tl.where(candidates > table_rows, copies, ids)
+            inverse = _inverse_lengths(table_ptr, items, table_width, cosine, TILE)
+            tl.store(inverse_ptr + copies, inverse, mask=copies >= 0)
+            for column in range(0, width, TILE.columns):
+                columns = column + tl.arange(0, TILE.columns)
+                values = load(table_ptr, items, columns, table_width) * inverse[:, None]
+                store(rows_ptr, copies, columns, width, values)
+    elif words > 0:
         pieces = tl.cdiv(words, _WORDS)
-        owner = (tl.program_id(0) - copiers) // pieces
-        word = (tl.program_id(0) - copiers) % pieces * _WORDS + tl.arange(0, _WORDS)
+        owner = (program - copiers) // pieces
+        word = (program - copiers) % pieces * _WORDS + tl.arange(0, _WORDS)
         bit = tl.arange(0, 32)[None, :]
         places = word[:, None] * 32 + bit
         wanted = _drawn(negatives_ptr, has_negatives, only_if(places < candidates, places), table_rows)
@@ -116,17 +120,40 @@ def _counted(slots, ids, targets, owners, group, bits_ptr, words):
     return counted & ~has_bit(bits_ptr, owners, words, slots)
 
 
-@kernel
+@triton.jit
+def _copies(slots, ids, candidates, table_rows):
+    """Where the candidates' rows were copied to."""
+    return tl.where(candidates > table_rows, only_if(ids > 0, ids), slots)
+
+
+@triton.jit
+def _own_tokens(offsets_ptr, sequences, count, group, TILE: tl.constexpr):
+    """Where this program's tokens begin and end, and their first candidate.
+
+    With groups, the tiles of sequence s are numbered from offsets[s] // rows + s, which leaves room for all.
+    """
+    program = tl.program_id(0)
+    begin, end, first_slot = program * TILE.rows, count, program * 0
+    if group > 0:
+        owner = count_up_to(offsets_ptr, 0, sequences, sequences, begin + TILE.rows - 1, -TILE.rows) - 1
+        offset = lookup(offsets_ptr, owner)
+        begin = tl.maximum(offset + (program - owner - offset // TILE.rows) * TILE.rows, 0)
+        end = tl.minimum(lookup(offsets_ptr + 1, owner), count)
+        first_slot = owner * group
+    return begin, end, first_slot
+
+
+@triton.jit
 def token_loss_kernel(
     count_ptr, tokens, table_ptr, loss_ptr, d_hidden_ptr,
     hidden_ptr, targets_ptr, offsets_ptr, log_q_ptr, ids_ptr, rows_ptr, bits_ptr,
     owners_ptr, anchors_ptr, hidden_inverse_ptr, d_table_ptr, sequences, has_log_q, candidates, group, words,
     table_rows, table_width, width, kind, beta, share, sharpness, cosine, TILE: tl.constexpr,
 ):  # fmt: skip
-    rows, idle = own_rows(count_ptr, tokens, TILE)
-    if idle:
+    begin, stop, first_slot = _own_tokens(offsets_ptr, sequences, token_count(count_ptr, tokens), group, TILE)
+    if begin >= stop:
         return
-    columns = tl.program_id(1) * TILE.columns + tl.arange(0, TILE.columns)
+    rows = span(begin, stop, TILE.rows)
     targets = in_table(lookup(targets_ptr, rows), table_rows)
     targets = only_if(targets > 0, targets)
     taught = only_if(targets > 0, rows)
@@ -141,17 +168,19 @@ def token_loss_kernel(
     losses = tl.full((TILE.rows,), 0.0, tl.float32)
     slopes = tl.full((TILE.rows,), 0.0, tl.float32)
     along = tl.full((TILE.rows,), 0.0, tl.float32)  # the part of `pull` that lies along the state
-    pull = zeros(TILE)
-    end = tl.where(group > 0, (tl.max(owners) + 1) * group, candidates)
-    for start in range(tl.min(tl.where(owners >= 0, owners, sequences)) * group, end, TILE.rows):
-        slots = span(start, end, TILE.rows)
+    pull = zero_parts(TILE)
+    states = held(hidden_ptr, taught, width, width, TILE)
+    end = tl.where(group > 0, first_slot + group, candidates)
+    for start in range(first_slot, end, TILE.others):
+        slots = span(start, end, TILE.others)
         ids = lookup(ids_ptr, slots)
+        copies = _copies(slots, ids, candidates, table_rows)
         matches = (
-            row_products(hidden_ptr, taught, rows_ptr, slots, width, width, TILE) * hidden_inverse[:, None]
+            held_products(states, taught, rows_ptr, copies, width, width, TILE) * hidden_inverse[:, None]
         )
         scores = matches * sharpness - correction(log_q_ptr, has_log_q, ids)[None, :]
         counted = _counted(
-            slots[None, :], ids[None, :], targets[:, None], owners[:, None], group, bits_ptr, words
+            slots[None, :], ids[None, :], targets[:, None], owners[:, None], 0, bits_ptr, words
         )
         top = tl.maximum(anchor, tl.max(tl.where(counted & (kind == SOFTMAX), scores, -INFINITY), 1))
         fade = tl.exp(anchor - top)
@@ -160,30 +189,34 @@ def token_loss_kernel(
         losses += tl.sum(loss, 1)
         slopes = slopes * fade + tl.sum(slope, 1)
         along = along * fade + tl.sum(slope * matches, 1)
-        items = load_part(rows_ptr, slots, width, columns, width)
-        pull = dot(slope.to(items.dtype), items, pull * fade[:, None], TILE)
+        pull = add_weighted(pull, fade[:, None], slope, rows_ptr, copies, width, width, TILE)
 
     weight = tl.where(kind == SOFTMAX, slopes + tl.exp(positive - anchor), 1.0)
     anchor += tl.log(weight)
     target_loss, target_slope = target_terms(kind, positive, anchor, slopes / weight, beta)
     target_slope = tl.where(targets > 0, target_slope, 0.0)
-    hidden = load(hidden_ptr, taught, columns, width) * hidden_inverse[:, None]
-    target = load(table_ptr, targets, columns, table_width) * target_inverse[:, None]
-    d_target = (hidden - (match * cosine)[:, None] * target) * (target_slope * sharpness * target_inverse)[
-        :, None
-    ]
-    add(d_table_ptr, targets, columns, table_width, d_target)
-    pull = pull / weight[:, None] + target_slope[:, None] * target
-    pull -= ((along / weight + target_slope * match) * cosine)[:, None] * hidden
-    store(d_hidden_ptr, rows, columns, width, pull * (hidden_inverse * sharpness)[:, None])
-    if tl.program_id(1) == 0:
-        tl.store(owners_ptr + rows, owners, mask=rows >= 0)
-        tl.store(anchors_ptr + rows, anchor, mask=rows >= 0)
-        tl.store(hidden_inverse_ptr + rows, tl.where(targets > 0, hidden_inverse, 0.0), mask=rows >= 0)
-        tl.atomic_add(loss_ptr, tl.sum(tl.where(targets > 0, target_loss + losses, 0.0)), sem="relaxed")
+    for part in tl.static_range(tl.constexpr(TILE.parts)):
+        columns = part_columns(part, TILE)
+        hidden = load(hidden_ptr, taught, columns, width) * hidden_inverse[:, None]
+        target = load(table_ptr, targets, columns, table_width) * target_inverse[:, None]
+        d_target = hidden - (match * cosine)[:, None] * target
+        add(
+            d_table_ptr,
+            targets,
+            columns,
+            table_width,
+            d_target * (target_slope * sharpness * target_inverse)[:, None],
+        )
+        d_hidden = pull[part] / weight[:, None] + target_slope[:, None] * target
+        d_hidden -= ((along / weight + target_slope * match) * cosine)[:, None] * hidden
+        store(d_hidden_ptr, rows, columns, width, d_hidden * (hidden_inverse * sharpness)[:, None])
+    tl.store(owners_ptr + rows, owners, mask=rows >= 0)
+    tl.store(anchors_ptr + rows, anchor, mask=rows >= 0)
+    tl.store(hidden_inverse_ptr + rows, tl.where(targets > 0, hidden_inverse, 0.0), mask=rows >= 0)
+    tl.atomic_add(loss_ptr, tl.sum(tl.where(targets > 0, target_loss + losses, 0.0)), sem="relaxed")
 
 
-@kernel
+@triton.jit
 def candidate_gradient_kernel(
     count_ptr, tokens, inverse_ptr,
     hidden_ptr, targets_ptr, offsets_ptr, log_q_ptr, ids_ptr, rows_ptr, bits_ptr,
@@ -192,8 +225,8 @@ def candidate_gradient_kernel(
 ):  # fmt: skip
     first_slot = tl.program_id(0) * TILE.rows
     slots = span(first_slot, candidates, TILE.rows)
-    columns = tl.program_id(1) * TILE.columns + tl.arange(0, TILE.columns)
     ids = lookup(ids_ptr, slots)
+    copies = _copies(slots, ids, candidates, table_rows)
     bias = correction(log_q_ptr, has_log_q, ids)[:, None]
     count = token_count(count_ptr, tokens)
     begin = first_slot * 0
@@ -202,23 +235,25 @@ def candidate_gradient_kernel(
         begin = tl.maximum(tl.load(offsets_ptr + first_slot // group), 0)
         end = tl.minimum(tl.load(offsets_ptr + tl.max(slots) // group + 1), count)
     along = tl.full((TILE.rows,), 0.0, tl.float32)
-    pull = zeros(TILE)
-    for start in range(begin + tl.program_id(2) * TILE.rows, end, tl.num_programs(2) * TILE.rows):
-        rows = span(start, end, TILE.rows)
+    pull = zero_parts(TILE)
+    items = held(rows_ptr, copies, width, width, TILE)
+    for start in range(begin + tl.program_id(1) * TILE.others, end, tl.num_programs(1) * TILE.others):
+        rows = span(start, end, TILE.others)
         targets = in_table(lookup(targets_ptr, rows), table_rows)
         taught = only_if(targets > 0, rows)
         hidden_inverse = lookup(hidden_inverse_ptr, rows)[None, :]
-        matches = row_products(rows_ptr, slots, hidden_ptr, taught, width, width, TILE) * hidden_inverse
+        matches = held_products(items, copies, hidden_ptr, taught, width, width, TILE) * hidden_inverse
         owners = lookup(owners_ptr, rows)[None, :]
         counted = _counted(slots[:, None], ids[:, None], targets[None, :], owners, group, bits_ptr, words)
         anchor = lookup(anchors_ptr, rows)[None, :]
         _, slope = negative_terms(kind, matches * sharpness - bias, counted, anchor, share)
         along += tl.sum(slope * matches, 1)
-        hidden = load_part(hidden_ptr, taught, width, columns, width)
-        pull = dot((slope * hidden_inverse).to(hidden.dtype), hidden, pull, TILE)
-    pull -= (along * cosine)[:, None] * load(rows_ptr, slots, columns, width)
-    d_items = pull * (lookup(inverse_ptr, slots) * sharpness)[:, None]
-    add(d_table_ptr, only_if(ids > 0, ids), columns, table_width, d_items)
+        pull = add_weighted(pull, 1.0, slope * hidden_inverse, hidden_ptr, taught, width, width, TILE)
+    stretch = (lookup(inverse_ptr, copies) * sharpness)[:, None]
+    for part in tl.static_range(tl.constexpr(TILE.parts)):
+        columns = part_columns(part, TILE)
+        d_items = pull[part] - (along * cosine)[:, None] * load(rows_ptr, copies, columns, width)
+        add(d_table_ptr, only_if(ids > 0, ids), columns, table_width, d_items * stretch)
 
 
 def shared_loss(
@@ -226,32 +261,33 @@ def shared_loss(
 ) -> Tensor:
     negatives, sequences, width = examples.negatives, len(examples.offsets) - 1, hidden.shape[1]
     candidates = len(table) if negatives is None else negatives.numel()
-    group = loss.negatives if negatives is not None and loss.sharing == "sequence" else 0
-    words = cdiv(candidates, 32) if examples.seen is not None and not group else 0
+    # Both are False, not 0, where there are none, so that a step's code can leave them out.
+    group = negatives is not None and loss.sharing == "sequence" and loss.negatives
+    words = examples.seen is not None and not group and cdiv(candidates, 32)
+    copies = min(candidates, len(table))
     ids, bits, owners = (
         run.new(size, dtype=torch.int32) for size in (candidates, sequences * words, run.tokens)
     )
     inverse, anchors, hidden_inverse = (
-        run.new(size, dtype=torch.float32) for size in (candidates, run.tokens, run.tokens)
+        run.new(size, dtype=torch.float32) for size in (copies, run.tokens, run.tokens)
     )
-    rows, d_hidden = run.new(candidates, width), run.like(hidden)
+    rows, d_hidden = run.new(copies, width), run.like(hidden)
     sizes = (candidates, group, words, *table.shape, width)
 
-    tile = run.tile("rows")
-    run.launch(
-        candidates_kernel, (cdiv(candidates, tile.rows) + sequences * cdiv(words, _WORDS.value),), table,
-        run.optional(negatives, torch.int32), int(negatives is not None), *seen_arguments(run, examples.seen),
-        ids, inverse, rows, bits, *sizes, int(loss.cosine), TILE=tile,
+    run.beside(
+        candidates_kernel, cdiv(candidates, ROWS.rows) + sequences * cdiv(words, _WORDS.value), table,
+        run.optional(negatives, torch.int32), negatives is not None, *seen_arguments(run, examples.seen),
+        ids, inverse, rows, bits, *sizes, loss.cosine, TILE=ROWS,
     )  # fmt: skip
     shared = (
         hidden, examples.targets, examples.offsets, run.optional(examples.log_q), ids, rows, bits, owners,
-        anchors, hidden_inverse, d_table, sequences, int(examples.log_q is not None), *sizes, *loss.arguments,
+        anchors, hidden_inverse, d_table, sequences, examples.log_q is not None, *sizes, *loss.arguments,
     )  # fmt: skip
-    tile = run.tile("token_loss", width)
-    across = cdiv(width, tile.columns)
-    run.over_tokens(token_loss_kernel, tile, table, total, d_hidden, *shared, grid=(across,))
-    tile = run.tile("pairs", width)
-    across, down = cdiv(width, tile.columns), cdiv(candidates, tile.rows)
-    splits = 1 if group else min(cdiv(PROGRAMS, down * across), cdiv(4 * run.tokens, TOKENS_PER_SUM))
-    run.launch(candidate_gradient_kernel, (down, across, splits), *run.extent, inverse, *shared, TILE=tile)
+    tile = across(run.tile("loss", width), width)
+    tile = with_room(tile, tile.parts * tile.columns)
+    programs = cdiv(run.tokens, tile.rows) + (sequences if group else 0)
+    run.launch(token_loss_kernel, (programs,), *run.extent, table, total, d_hidden, *shared, TILE=tile)
+    down = cdiv(candidates, tile.rows)
+    splits = 1 if group else min(cdiv(PROGRAMS, down), cdiv(4 * run.tokens, TOKENS_PER_SUM))
+    run.launch(candidate_gradient_kernel, (down, splits), *run.extent, inverse, *shared, TILE=tile)
     return d_hidden

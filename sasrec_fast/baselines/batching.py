@@ -62,7 +62,7 @@ def rows_of(table: Tensor, ids: Tensor) -> Tensor:
 
 def cheap_dropout(x: Tensor, rate: float) -> Tensor:
     """Dropout from four 16-bit numbers a draw: on a CPU, F.dropout spends most of its time drawing."""
-    if not rate or x.device.type != "cpu":
+    if not rate or x.device.type != "cpu" or torch.compiler.is_compiling():
         return F.dropout(x, rate)
     words = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
     draws = words.view(torch.int16)[: x.numel()].view(x.shape)

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from ..data import Histories
 from ..model.learner import as_ragged
+from ..ops.definition.losses import WithGradients
 from ..ops.step import Team
 from ..spec.packed import Ragged, spread
 from ..spec.settings import Settings
 from .batching import cheap_dropout, left_padded, rows_of, unseen_items
+from .shared_samples import SOFTMAX, SOFTMAX_SETTINGS, SharedSamples, distinct, item_side, user_side
 from .stock import ADAM_SETTINGS, AdamBaseline
 
 
@@ -66,8 +68,11 @@ class CaserLearner(AdamBaseline):
         "targets": 3,
         "horizontal_filters": 16,
         "vertical_filters": 4,
+        "padded_starts": False,
+        "sample_power": 0.5,
     }
     reads = ("dim", "max_len", "dropout", "negatives", *ADAM_SETTINGS)
+    softmax_reads = SOFTMAX_SETTINGS
     knows_users = True
     network: Caser
 
@@ -87,15 +92,25 @@ class CaserLearner(AdamBaseline):
         )
 
     def begin(self, train: Histories, team: Team | None = None) -> None:
-        """Every run of L + T events is an example. A shorter history is one example, padded on the left."""
+        """Every run of L + T events is an example. A shorter history is one example, padded on the left.
+
+        With `padded_starts`, so is every start of a history, which makes each event a target.
+        """
         super().begin(train, team)
+        settings, own = self.settings, {**self.defaults, **self.settings.own}
+        if settings.loss == SOFTMAX:
+            targets = settings.batch_size * self.targets
+            self.samples = SharedSamples(settings, train, self.items, own["sample_power"], targets)
         values, starts, ends = self.histories
-        width, lengths = self.settings.max_len + self.targets, self.histories.lengths
-        self.owners, back = spread((lengths - width + 1).clamp(min=1) * (lengths >= 2))
+        width, lengths = settings.max_len + self.targets, self.histories.lengths
+        shortest = 1 + self.targets if own["padded_starts"] else width
+        self.owners, back = spread((lengths - shortest + 1).clamp(min=1) * (lengths >= 2))
         self.windows = left_padded(Ragged(values, starts[self.owners], ends[self.owners] - back), width).int()
 
     def plan_epoch(self, random: np.random.Generator) -> int:
-        if self.settings.unseen_negatives:
+        if self.settings.loss == SOFTMAX:
+            negatives = self.windows[:, :0]
+        elif self.settings.unseen_negatives:
             negatives = unseen_items(self.seen, self.owners, self.negatives, self.items)
         else:
             negatives = torch.randint(self.items, (len(self.owners), self.negatives), device=self.device) + 1
@@ -109,12 +124,25 @@ class CaserLearner(AdamBaseline):
         batch = self.examples[index * size : (index + 1) * size].long()
         users, inputs, candidates = batch[:, 0], batch[:, 1 : 1 + length], batch[:, 1 + length :]
         vectors = network(inputs, rows_of(network.users, users), self.settings.dropout)
+        if self.settings.loss == SOFTMAX:
+            return self._softmax_loss(vectors, candidates, users)
         scores = (rows_of(network.output, candidates) * vectors[:, None]).sum(2)
         scores = scores + rows_of(network.output_bias, candidates)
         # The mean over targets plus the mean over negatives. Padding is neither.
         labels = (torch.arange(candidates.shape[1], device=self.device) < self.targets).float()
         weights = (candidates != 0) * (labels / self.targets + (1 - labels) / self.negatives) / len(batch)
         return F.binary_cross_entropy_with_logits(scores, labels.expand_as(scores), weights, reduction="sum")
+
+    def _softmax_loss(self, vectors: Tensor, targets: Tensor, users: Tensor) -> Tensor:
+        network, settings = self.network, self.settings
+        rows, columns = distinct(torch.cat([targets.flatten(), self.samples.draw()]), self.items)
+        table = torch.cat([rows_of(network.output, rows), rows_of(network.output_bias, rows)[:, None]], 1)
+        user, candidates = user_side(vectors, settings), item_side(table, settings)
+        with torch.no_grad():
+            columns = columns[: targets.numel()].view_as(targets)
+            loss, slopes = self.samples.softmax((user @ candidates.T).float(), rows, columns, users)
+            gradients = [slopes @ candidates, slopes.T @ user]
+        return WithGradients.apply(loss, gradients, user, candidates)
 
     def encode(self, histories: Histories, users: np.ndarray) -> Tensor:
         """A user whom the model does not know gets the mean embedding."""
@@ -125,7 +153,8 @@ class CaserLearner(AdamBaseline):
         if not known.all():
             embeddings[~known] = table.sum(0) / max(1, len(table))
         ids = left_padded(as_ragged(histories), self.settings.max_len).to(self.device)
-        return F.pad(self.network(ids, embeddings), (0, 1), value=1)
+        return user_side(self.network(ids, embeddings), self.settings)
 
     def item_vectors(self) -> Tensor:
-        return torch.cat([self.network.output, self.network.output_bias[:, None]], 1).detach()
+        table = torch.cat([self.network.output, self.network.output_bias[:, None]], 1)
+        return item_side(table.detach(), self.settings)

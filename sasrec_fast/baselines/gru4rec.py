@@ -17,9 +17,9 @@ from ..spec.packed import spread
 from ..spec.settings import Settings
 from .batching import cheap_dropout
 from .gru import GruBaseline
+from .shared_samples import SOFTMAX, SOFTMAX_SETTINGS, SharedSamples, distinct, item_side, user_side
 
 _ADAGRAD_EPS = 1e-6
-_POOL_SLOTS_PER_ITEM = 16
 
 
 class Gru4RecLearner(GruBaseline):
@@ -41,6 +41,7 @@ class Gru4RecLearner(GruBaseline):
         "elu": 0.5,
     }
     reads = ("dim", "max_len", "dropout", "negatives")
+    softmax_reads = SOFTMAX_SETTINGS
 
     def __init__(self, settings: Settings, items: int, users: int) -> None:
         super().__init__(settings, items, users)
@@ -48,24 +49,18 @@ class Gru4RecLearner(GruBaseline):
         self.power, self.penalty, self.elu = own["sample_power"], own["score_penalty"], own["elu"]
         if not (0 <= self.power <= 1 and 0 <= self.penalty < math.inf and 0 < self.elu < math.inf):
             raise InputError("gru4rec needs sample_power from 0 to 1, score_penalty from 0 and elu above 0")
-        self.samples = settings.objective().negatives
+        settings.objective()  # refuses a bad loss setting before any training
 
     def begin(self, train: Histories, team: Team | None = None) -> None:
         super().begin(train, team)
         self.histories = as_ragged(train).to(self.device)
-        counts = train.item_counts(self.items)
-        # Items fill a pool in proportion to their odds, so that a draw is one lookup instead of a search.
-        shares = np.cumsum(counts**self.power * (counts > 0))
-        slots = max(2**18, _POOL_SLOTS_PER_ITEM * self.items)
-        pool = np.searchsorted(shares, (np.arange(slots) + 0.5) * shares[-1] / slots)
-        self.pool = torch.as_tensor(pool, device=self.device)
+        self.samples = SharedSamples(self.settings, train, self.items, self.power, self.settings.batch_size)
         self.squares = {name: torch.zeros_like(tensor) for name, tensor in self.network.named_parameters()}
 
     def plan_epoch(self, random: np.random.Generator) -> int:
         """Lays the shuffled histories end to end and cuts them into one lane for each row of a batch."""
-        shuffled = self.histories.take(
-            torch.as_tensor(random.permutation(self.histories.size), device=self.device)
-        )
+        users = torch.as_tensor(random.permutation(self.histories.size), device=self.device)
+        shuffled = self.histories.take(users)
         owners, index = spread((shuffled.lengths - 1).clamp(min=0))
         events = shuffled.starts[owners] + index
         if not len(events):
@@ -76,39 +71,51 @@ class Gru4RecLearner(GruBaseline):
             (torch.arange(lanes * steps, device=self.device) % len(events)).view(lanes, steps).T.contiguous()
         )
         self.pairs = self.histories.values[torch.cat([events[order], events[order] + 1], 1)]
-        self.continues = (index[order] > 0)[..., None]
+        self.continues, self.owners = (index[order] > 0)[..., None], users[owners[order]]
         self.state = torch.zeros(lanes, self.settings.dim, device=self.device)
         return steps
 
     def run_steps(self, start: int, rates: Sequence[float], step: int) -> list[float]:
         losses: list[float] = []
         for index, rate in enumerate(rates, start):
-            samples = self.pool.take(torch.randint(len(self.pool), (self.samples,), device=self.device))
-            losses.append(self.step(self.pairs[index], self.continues[index], samples, rate))
+            lanes = self.pairs[index], self.continues[index], self.owners[index]
+            losses.append(self.step(*lanes, self.samples.draw(), rate))
             if math.isnan(losses[-1]):
                 break
         return losses
 
-    def step(self, pairs: Tensor, continues: Tensor, samples: Tensor, rate: float) -> float:
+    def step(self, pairs: Tensor, continues: Tensor, users: Tensor, samples: Tensor, rate: float) -> float:
         """One event in each lane. `pairs` is the lanes' inputs, then their targets."""
-        lanes, cell = len(continues), list(self.network.gru.parameters())
+        settings, lanes, cell = self.settings, len(continues), list(self.network.gru.parameters())
         table = self.network.items.detach()
-        # An item that is drawn several times is scored once and counted that often.
-        rows, columns = _distinct(torch.cat([pairs, samples]), self.items)
+        # An item that is drawn several times is scored once.
+        rows, columns = distinct(torch.cat([pairs, samples]), self.items)
         counts = torch.bincount(columns[lanes:], minlength=len(rows)).to(table.dtype)
         vectors = table.index_select(0, rows)
-        x = vectors.index_select(0, columns[:lanes]).requires_grad_()
-        state = torch.gru_cell(cheap_dropout(x[:, :-1], self.settings.dropout), self.state * continues, *cell)
-        user = F.pad(state.detach(), (0, 1), value=1)
-        targets = columns[lanes : 2 * lanes, None]
-        loss, slopes = bpr_max(user @ vectors.T, targets, counts, self.penalty, self.elu)
-        if not math.isfinite(loss):
-            return math.nan
+        x, scored = (
+            vectors.index_select(0, columns[:lanes]).requires_grad_(),
+            vectors.detach().requires_grad_(),
+        )
+        state = torch.gru_cell(cheap_dropout(x[:, :-1], settings.dropout), self.state * continues, *cell)
+        user, candidates = user_side(state, settings), item_side(scored, settings)
+        with torch.no_grad():
+            scores, targets = user @ candidates.T, columns[lanes : 2 * lanes, None]
+            if settings.loss == SOFTMAX:
+                mere_inputs = counts.clamp(max=1).log()
+                mean, slopes = self.samples.softmax(scores.add_(mere_inputs), rows, targets, users)
+                loss = mean.item()
+            else:
+                loss, slopes = bpr_max(scores, targets, counts, self.penalty, self.elu)
+            if not math.isfinite(loss):
+                return math.nan
+            upstream = [slopes @ candidates, slopes.T @ user]
 
-        x_slopes, *cell_slopes = torch.autograd.grad(state, [x, *cell], (slopes @ vectors)[:, :-1])
+        x_slopes, row_slopes, *cell_slopes = torch.autograd.grad(
+            [user, candidates], [x, scored, *cell], upstream
+        )
         table_squares, *cell_squares = self.squares.values()
         touched = table_squares.index_select(0, rows)
-        _adagrad(vectors, touched, (slopes.T @ user).index_add_(0, columns[:lanes], x_slopes), rate)
+        _adagrad(vectors, touched, row_slopes.index_add_(0, columns[:lanes], x_slopes), rate)
         table.index_copy_(0, rows, vectors)
         table_squares.index_copy_(0, rows, touched)
         for parameter, squares, slope in zip(cell, cell_squares, cell_slopes, strict=True):
@@ -118,6 +125,12 @@ class Gru4RecLearner(GruBaseline):
 
     def optimizer_state(self) -> dict[str, Tensor]:
         return self.squares
+
+    def encode(self, histories: Histories, users: np.ndarray) -> Tensor:
+        return user_side(super().encode(histories, users)[:, :-1], self.settings)
+
+    def item_vectors(self) -> Tensor:
+        return item_side(super().item_vectors(), self.settings)
 
 
 def bpr_max(
@@ -144,14 +157,6 @@ def bpr_max(
     above = torch.sign(r, out=s).clamp_(min=0)
     slopes.mul_(r.clamp_(max=0).add_(elu).add_(above, alpha=1 - elu)).div_(len(scores))
     return (size - chance.log()).mean().item(), slopes
-
-
-def _distinct(ids: Tensor, items: int) -> tuple[Tensor, Tensor]:
-    """As torch.unique with its inverse, without a sort where the catalogue is small enough to scan."""
-    if items > 16 * len(ids):
-        return torch.unique(ids, return_inverse=True)
-    present = torch.zeros(items + 1, dtype=torch.bool, device=ids.device).index_fill_(0, ids, True)
-    return present.nonzero()[:, 0], present.cumsum(0).take(ids).sub_(1)
 
 
 def _adagrad(values: Tensor, squares: Tensor, slopes: Tensor, rate: float) -> None:

@@ -18,6 +18,7 @@ from ..ops.step import Team
 from ..spec.packed import Ragged
 from ..spec.settings import NETWORK_SETTINGS, Settings
 from .losses import StockLoss
+from .shared_samples import SOFTMAX
 
 LOSS_SETTINGS = ("loss", "negatives", "sampling", "sharing", "temperature", "calibration")
 ADAM_SETTINGS = ("beta1", "beta2", "adam_eps", "weight_decay", "clip", "precision")
@@ -27,13 +28,15 @@ _OPTIONAL_SETTINGS = (*NETWORK_SETTINGS, *LOSS_SETTINGS, *ADAM_SETTINGS, "lazy_a
 class Baseline(Learner):
     # Which of the settings that a model may lack this one reads.
     reads: ClassVar[tuple[str, ...]] = ()
+    softmax_reads: ClassVar[tuple[str, ...]] = ()  # besides those, with a sampled softmax for its own loss
 
     def __init__(self, settings: Settings, items: int, users: int) -> None:
         super().__init__(settings, items, users)
+        reads = self.reads + self.softmax_reads * (settings.loss == SOFTMAX)
         changed = [
             name
             for name in _OPTIONAL_SETTINGS
-            if name not in self.reads
+            if name not in reads
             and getattr(settings, name) != self.defaults.get(name, getattr(Settings, name))
         ]
         if "loss" in changed:
@@ -67,6 +70,8 @@ class Baseline(Learner):
 class AdamBaseline(Baseline):
     """Autograd and PyTorch's fused Adam."""
 
+    precisions: ClassVar[tuple[str, ...]] = ("fp32", "bf16")
+
     @abstractmethod
     def step_loss(self, index: int) -> Tensor:
         """The loss of the planned epoch's step `index`."""
@@ -83,8 +88,10 @@ class AdamBaseline(Baseline):
 
     def begin(self, train: Histories, team: Team | None = None) -> None:
         super().begin(train, team)
-        if self.settings.precision not in ("fp32", "bf16"):
-            raise InputError(f"{self.settings.model} trains in fp32 or bf16, not {self.settings.precision}")
+        if (precision := self.settings.precision) not in self.precisions:
+            raise InputError(
+                f"{self.settings.model} trains in {' or '.join(self.precisions)}, not {precision}"
+            )
         self.histories = as_ragged(train).to(self.device)
         self.seen = as_ragged(train.distinct()).to(self.device)
         self.optimizer = self.make_optimizer()

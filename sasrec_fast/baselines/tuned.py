@@ -13,7 +13,9 @@ from ..data.histories import blocks_of, offsets_of
 from ..errors import InputError
 from ..model.learner import as_ragged
 from ..model.reference import ReferenceSASRec, rotated
+from ..ops.definition.band import Band
 from ..ops.native import IMPLEMENTED
+from ..spec.config import WHOLE_SPAN
 from ..spec.packed import Ragged, position_rows, spread
 from ..spec.settings import Settings
 from ..spec.values import first_lacking
@@ -55,23 +57,46 @@ def _bucket_shapes(lengths: np.ndarray) -> Iterator[tuple[int, int]]:
 
 
 def bucketed_attention(
-    q: Tensor, k: Tensor, v: Tensor, shapes: list[tuple[int, int]], dropout: float
+    q: Tensor, k: Tensor, v: Tensor, shapes: list[tuple[int, int]], dropout: float, span: int = WHOLE_SPAN
 ) -> Tensor:
     """Causal attention on [cells, H, D/H]. Padding is on the right, so the causal mask hides it too."""
     heads, size = q.shape[1:]
-    later = q.new_full((shapes[0][1],) * 2, -torch.inf).triu_(1) if dropout else q
+    later = q.new_full((min(span, shapes[0][1]),) * 2, -torch.inf).triu_(1) if dropout else q
     cells = [count * width for count, width in shapes]
     results = []
     for (count, width), *parts in zip(shapes, q.split(cells), k.split(cells), v.split(cells), strict=True):
         query, key, value = (part.view(count, width, heads, size).transpose(1, 2) for part in parts)
-        if dropout and q.device.type == "cpu":  # where PyTorch's fused attention has no dropout
+        if span < width:
+            y = _banded_attention(query, key, value, Band.of(width, span), dropout)[:, :, :width]
+        elif dropout and q.device.type == "cpu":  # where PyTorch's fused attention has no dropout
             query, key, value = (part.flatten(0, 1) for part in (query, key, value))
             probs = torch.baddbmm(later[:width, :width], query, key.mT, alpha=size**-0.5).softmax(2)
             y = torch.bmm(cheap_dropout(probs, dropout), value).view(count, heads, width, size)
         else:
-            y = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
+            y = _fused_attention(query, key, value, dropout)
         results.append(y.transpose(1, 2).flatten(0, 1))
     return torch.cat(results)
+
+
+def _fused_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    size = q.shape[3]
+    if size % 8 and q.device.type != "cpu":  # or a card without flash attention would leave it unfused
+        q, k, v = (F.pad(part, (0, -size % 8)) for part in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=True, scale=size**-0.5)[
+        ..., :size
+    ]
+
+
+def _banded_attention(q: Tensor, k: Tensor, v: Tensor, band: Band, dropout: float) -> Tensor:
+    """On [B, H, width, D/H]. The result is filled up to a whole number of the band's blocks."""
+    query, key, value = band.queries(q.flatten(0, 1)), *(band.keys(part.flatten(0, 1)) for part in (k, v))
+    visible = band.visible(q.device)
+    if dropout and q.device.type == "cpu":
+        logits = (query * q.shape[3] ** -0.5 @ key.mT).masked_fill_(~visible, -torch.inf)
+        y = cheap_dropout(logits.softmax(3), dropout) @ value
+    else:
+        y = F.scaled_dot_product_attention(query, key, value, visible[None], dropout)
+    return y.flatten(1, 2).unflatten(0, q.shape[:2])
 
 
 class TunedSASRec(ReferenceSASRec):
@@ -79,8 +104,15 @@ class TunedSASRec(ReferenceSASRec):
 
     def states(self, inputs: Ragged) -> tuple[Tensor, Tensor, Tensor]:
         """As `WindowBaseline.states`, for sequences of 1 to `max_len` events."""
-        config, buckets = self.config, Buckets.of(inputs.lengths)
-        lengths = inputs.lengths[buckets.rows]
+        buckets = Buckets.of(inputs.lengths)
+        x, events = self.cell_states(inputs, buckets)
+        real = (buckets.places < inputs.lengths[buckets.rows]).nonzero()[:, 0]
+        x = x.index_select(0, real)
+        return x if self.final_norm is None else self.final_norm(x), buckets.rows[real], events[real]
+
+    def cell_states(self, inputs: Ragged, buckets: Buckets) -> tuple[Tensor, Tensor]:
+        """Before the final norm, and each cell's event. No shape depends on a value."""
+        config, lengths = self.config, inputs.lengths[buckets.rows]
         index = torch.minimum(buckets.places, lengths - 1)  # padding repeats the last event
         events = inputs.starts[buckets.rows] + index
         positions = position_rows(index, lengths, config)
@@ -90,9 +122,7 @@ class TunedSASRec(ReferenceSASRec):
         x = self._drop(x if self.embedding_norm is None else self.embedding_norm(x), "e")
         for block in self.blocks:
             x = self._feed_forward(block, self._attend_buckets(block, x, buckets, positions))
-        real = (buckets.places < lengths).nonzero()[:, 0]
-        x = x.index_select(0, real)
-        return x if self.final_norm is None else self.final_norm(x), buckets.rows[real], events[real]
+        return x, events
 
     def _attend_buckets(self, block: Any, x: Tensor, buckets: Buckets, positions: Tensor) -> Tensor:
         config, rotary = self.config, self.config.positions == "rotary"
@@ -105,7 +135,7 @@ class TunedSASRec(ReferenceSASRec):
             if rotary:
                 q, k = rotated(q, positions[:, None]), rotated(k, positions[:, None])
             dropout = config.dropout_at("p") * self.training
-            return bucketed_attention(q, k, v, buckets.shapes, dropout).flatten(1)
+            return bucketed_attention(q, k, v, buckets.shapes, dropout, config.span).flatten(1)
 
         if config.heads == 1 and not rotary and out is not None and len(x) >= _CELLS_TO_FOLD * config.dim:
             # The algebra that the cpu back end uses, in fold.h: four layers become two.

@@ -1,7 +1,10 @@
 """sasrec-fast add-items"""
 
+from pathlib import Path
+
 import click
 
+from ..errors import InputError
 from .options import encoding_option, item_vectors_option, load_model
 from .terminal import json_option, print_json
 
@@ -10,7 +13,7 @@ from .terminal import json_option, print_json
 @click.argument("model")
 @click.argument("file", required=False)
 @item_vectors_option
-@click.option("--out", metavar="MODEL", help="The folder to write to.  [default: MODEL itself]")
+@click.option("--out", metavar="MODEL", help="A new folder to write to.  [default: MODEL itself]")
 @encoding_option
 @json_option
 def command(
@@ -24,6 +27,10 @@ def command(
     """Add the new items of the items file FILE to MODEL. Old items keep their scores."""
     if file is None and item_vectors is None:
         raise click.UsageError("Give an items file, or --item-vectors.")
+    from ..recommender.storage import check_destination, is_model
+
+    if out and is_model(folder := check_destination(out)) and folder != Path(model).expanduser().resolve():
+        raise InputError(f"{out} holds another model, which is left alone. Choose another --out")
     recommender = load_model(model, None, None)
     added = recommender.add_items(file, item_vectors=item_vectors, encoding=encoding)
     recommender.save(out or model)

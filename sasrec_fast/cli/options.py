@@ -46,7 +46,11 @@ threads_option = click.option(
 backend_option = click.option(
     "--backend", type=click.Choice(BACKENDS), help="The kernels to run.  [default: auto]"
 )
-device_option = click.option("--device", metavar="NAME", help="cpu, cuda or cuda:N.  [default: cpu]")
+device_option = click.option(
+    "--device",
+    metavar="NAME",
+    help="cpu, cuda, cuda:N, or auto for a GPU if there is one.  [default: auto for train, else cpu]",
+)
 machine_options = together(backend_option, device_option, threads_option)
 seen_option = click.option(
     "--exclude-seen/--keep-seen",

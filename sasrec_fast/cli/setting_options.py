@@ -9,7 +9,7 @@ import click
 from ..errors import InputError
 from ..spec.config import LOSSES, PRECISIONS, SAMPLINGS, SCORES, SHARINGS, WIRINGS
 from ..spec.settings import FEATURES, MODELS, PROTOCOLS, SCHEDULES, SETTING_TYPES, SIGNALS
-from ..training.presets import PRESET_NAMES
+from ..training.presets import PRESET_NAMES, repeatable
 from .options import machine_options, seen_option, together
 
 _CHOICES = {
@@ -23,7 +23,7 @@ _CHOICES = {
     "sharing": SHARINGS,
     "schedule": SCHEDULES,
     "select": PROTOCOLS,
-    "precision": PRECISIONS,
+    "precision": ("auto", *PRECISIONS),
 }
 _HELP = {
     "model": "A baseline takes its own paper's settings.  [default: sasrec]",
@@ -44,6 +44,7 @@ _HELP = {
     "heads": "Attention heads; they must divide --dim.",
     "blocks": "Attention blocks.",
     "max_len": "How many of a history's newest items the model sees.",
+    "attention_span": "Each event attends only to this many: itself and those just before.  [default: all]",
     "dropout": "The dropout rate.",
     "ffn_dim": "The feed-forward layer's width.  [default: --dim]",
     "wiring": "Where a block's norms and residuals are.",
@@ -62,7 +63,7 @@ _HELP = {
     "average": "Keep a running mean of the weights over about this many epochs.",
     "batch_size": "Sequences in a step.",
     "windows": "Train on all of a long history, not only on its last --max-len events.",
-    "precision": "Of training's arithmetic.  [default: fp32]",
+    "precision": "Of training's arithmetic.  [default: auto for the presets auto and best-dense, else fp32]",
 }
 
 
@@ -103,10 +104,11 @@ def _read_config(file: str) -> dict[str, Any]:
         values = json.loads(Path(file).read_bytes())
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is not JSON: {error}") from error
-    values = values.get("settings", values) if isinstance(values, dict) else values
+    is_model = isinstance(values, dict) and "settings" in values
+    values = values["settings"] if is_model else values
     if not isinstance(values, dict):
         raise InputError(f'{file} must hold one JSON object, such as {{"dim": 64}}')
-    return values
+    return repeatable(values) if is_model else values
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:

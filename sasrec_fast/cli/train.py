@@ -49,7 +49,7 @@ def command(
 
     preset, overrides = overrides_from(flags)
     model = Recommender(preset, **overrides)
-    with processes(overrides.get("device", "cpu")) as team, ProgressDisplay() as display:
+    with processes(overrides.get("device", "auto")) as team, ProgressDisplay() as display:
         quiet = team is not None and team.rank > 0
         if quiet:
             warnings.simplefilter("ignore")

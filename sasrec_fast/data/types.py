@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..errors import InputError, check_choice
+from ..errors import InputError, suggestion
 from ..spec.columns import TYPE
 from .ids import as_read, id_text
 from .log import Log
@@ -46,7 +46,11 @@ def of_types(log: Log, wanted: list[str], flag: str) -> np.ndarray:
         )
     chosen = np.isin(log.histories.columns[TYPE], [type_code(type_name(name)) for name in wanted])
     if not chosen.any():
-        check_choice("event type", type_name(wanted[0]), type_counts(log))
+        types = list(type_counts(log))
+        raise InputError(
+            f"{log.report.source} has no event of the type {' or '.join(map(repr, wanted))}, which {flag} "
+            f"asks for.{suggestion(type_name(wanted[0]), types)} Its types are: {', '.join(types)}"
+        )
     return chosen
 
 

@@ -107,11 +107,13 @@ class Evaluator:
             exclude = inputs if exclude_seen else None
             extras = signals.extras(backend, inputs) if signals else None
             of_answers = exclude and exclude.take(owners), extras and extras.take(owners)
-            ranks = backend.rank(vectors[owners], table, block.answers, *of_answers)
-            yield "full", np.where(missed, MISS, ranks.cpu().numpy())
+            asked = vectors[owners], table, block.answers
             if self.coverage:
-                lists = backend.top_k(vectors, table, COVERAGE_AT, exclude, extras=extras)[1]
+                ranks, lists = backend.rank_and_top(*asked, COVERAGE_AT, *of_answers)
                 yield "listed", np.unique(lists.cpu().numpy())
+            else:
+                ranks = backend.rank(*asked, *of_answers)
+            yield "full", np.where(missed, MISS, ranks.cpu().numpy())
         if (candidates := block.candidates) is not None:
             scores = backend.sampled_scores(vectors[owners], table, candidates)
             if signals:

@@ -23,7 +23,11 @@ class ReferenceSASRec(SASRecParameters):
         if config.padding == "masked":
             # A pad sees itself, so that its softmax is defined.
             itself = torch.eye(ids.shape[1], dtype=torch.bool, device=ids.device)
-            visible = (visible & (real.mT | itself))[:, None]
+            visible = visible & (real.mT | itself)
+            if config.attention_span:
+                events = real.cumsum(1)  # a masked zero takes up none of the span
+                visible = visible & (events.mT > events - config.attention_span)
+            visible = visible[:, None]
 
         cells = history_cells(ids, config)
         positions = position_rows(cells.cumsum(1) - 1, cells.sum(1, keepdim=True), config) * (ids != 0)

@@ -1,6 +1,7 @@
 """The op contract. This class is the `torch` back end; the others override what they have kernels for."""
 
 import warnings
+from collections.abc import Callable
 from itertools import accumulate
 
 import numpy as np
@@ -32,6 +33,20 @@ class Backend(Network):
     rank = staticmethod(ranking.rank)
     evidence = staticmethod(signals.evidence)
     bonuses = staticmethod(signals.bonuses)
+    followers: Callable | None = None  # counts transitions, where a back end beats signals/transitions.py
+
+    def rank_and_top(
+        self,
+        users: Tensor,
+        table: Tensor,
+        targets: Tensor,
+        k: int,
+        exclude: Ragged | None = None,
+        extras: Extras | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """`rank`, and the items of `top_k`. A back end may score the catalogue once for both."""
+        ranks = self.rank(users, table, targets, exclude, extras)
+        return ranks, self.top_k(users, table, k, exclude, extras=extras)[1]
 
     def declined(self, *specs: Spec) -> str | None:
         return None if self.implements is None else first_lacking(self.implements, *specs)
@@ -39,6 +54,10 @@ class Backend(Network):
     def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """Why this back end cannot run on such tensors, with the remedy; None if it can."""
         return None
+
+    def fast_precision(self, device: torch.device) -> str:
+        """What `precision="auto"` trains in: the quickest there that keeps a model's quality."""
+        return "fp32"
 
     def forgiving(self) -> "Backend":
         """What `auto` uses: where this back end would raise on a later failure, that one falls back."""
@@ -55,6 +74,11 @@ class Backend(Network):
     ) -> "Searcher":
         """For a model that no longer changes: top-k for a few histories, with the least overhead there is."""
         return Searcher(self, weights, config, table, mix)
+
+
+def has_bf16(gpu: torch.device) -> bool:
+    """In its tensor cores. Cards before Ampere, such as the T4, have only fp16 there."""
+    return torch.version.hip is not None or torch.cuda.get_device_capability(gpu) >= (8, 0)
 
 
 def fall_back(lenient: bool, backend: str, cause: str, instead: str = "using slower PyTorch code") -> None:
@@ -100,5 +124,7 @@ class Searcher:
 
 def end_to_end(rows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Values, starts and ends."""
+    if len(rows) == 1:  # one history's top 10 is so quick that joining would show
+        return np.ascontiguousarray(rows[0]), np.zeros(1, np.int64), np.array([len(rows[0])], np.int64)
     bounds = np.array([0, *accumulate(map(len, rows))], np.int64)
     return np.concatenate(rows), bounds[:-1], bounds[1:]

@@ -29,8 +29,17 @@ def constant_when_compiled(function: Function) -> Function:
 
 def choose(name: str, like: Tensor, *specs: Spec) -> Backend:
     """For these specs and tensors such as `like`. `auto` warns if it falls back; a name raises."""
-    chosen = _choice(name, like.device, like.dtype, *specs)
+    # PyTorch 2.11 cannot hand a dataclass to a constant function, so the specs are looked at here.
+    chosen = _choice(name, like.device, like.dtype, None)
+    if (setting := _loaded[chosen].declined(*specs)) is not None:
+        chosen = _choice(name, like.device, like.dtype, setting)
     return _loaded[chosen]
+
+
+def expected(name: str, device: torch.device, *specs: Spec) -> Backend:
+    """What would train float32 weights there. Unlike `choose`, it neither warns nor raises."""
+    backend = load(_FASTEST.get(device.type, "torch") if name == "auto" else name)
+    return load("torch") if backend.refusal(device, torch.float32) or backend.declined(*specs) else backend
 
 
 def load(name: str) -> Backend:
@@ -43,11 +52,11 @@ def load(name: str) -> Backend:
 
 
 @constant_when_compiled
-def _choice(name: str, device: torch.device, dtype: torch.dtype, *specs: Spec) -> str:
+def _choice(name: str, device: torch.device, dtype: torch.dtype, declined: str | None) -> str:
     chosen = _on_device(name, device, dtype)
-    if (setting := _loaded[chosen].declined(*specs)) is None:
+    if declined is None:
         return chosen
-    return _next_after(_loaded[chosen].name, name, f"{setting}: only the torch back end has it")
+    return _next_after(_loaded[chosen].name, name, f"{declined}: only the torch back end has it")
 
 
 @functools.cache

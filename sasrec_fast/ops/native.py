@@ -11,7 +11,6 @@ Every result is a new contiguous tensor: outputs have the first tensor's type, g
 """
 
 import importlib
-from itertools import takewhile
 from types import ModuleType
 from typing import Any
 
@@ -36,6 +35,7 @@ IMPLEMENTED: Implemented = {
     **dict.fromkeys(["output_projection", "scale_embedding", "embedding_norm", "final_norm", "tied_output"]),
     **dict.fromkeys(["residuals", "dropout_sites", "negatives", "exclude_seen", "temperature", "columns"]),
     **dict.fromkeys(["calibration", "beta1", "beta2", "weight_decay", "clip", "lazy", "muon"]),
+    "attention_span": None,
     "wiring": ("paper", "pre", "post"),
     "activation": ("relu", "gelu"),
     "positions": ("learned", "sinusoidal", "none"),
@@ -54,6 +54,8 @@ class NativeBackend(Backend):
 
     def run(self, op: str, tensors: Tensors, **options: Any) -> tuple[Tensor, ...]:
         """Subclasses wrap this to cast the tensors to a type that their kernels take."""
+        if torch.compiler.is_compiling():  # which cannot trace a node that is given one tensor twice
+            tensors = [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
         return _Node.apply(self.package, op, options, *tensors)
 
     def embed(self, weights: Weights, config: SASRecConfig, packed: Packed, dropout: Dropout) -> Tensor:
@@ -71,7 +73,7 @@ class NativeBackend(Backend):
         self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, dropout: Dropout
     ) -> Tensor:
         tensors = [q, k, v, sequences.offsets, sequences.key_bias, *_counters(dropout)]
-        return self.run("attention", tensors, rate=dropout.rate, site=dropout.site)[0]
+        return self.run("attention", tensors, span=sequences.span, rate=dropout.rate, site=dropout.site)[0]
 
     def attention_out(
         self,
@@ -116,8 +118,14 @@ def _counters(dropout: Dropout) -> Tensors:
 
 
 def _learned(tensors: Tensors) -> list[int]:
-    leading = takewhile(lambda tensor: tensor is None or tensor.is_floating_point(), tensors)
-    return [index for index, tensor in enumerate(leading) if tensor is not None]
+    """The places of those before the first of integers. PyTorch 2.11 cannot compile `takewhile`."""
+    learned = []
+    for index, tensor in enumerate(tensors):
+        if tensor is not None:
+            if not tensor.is_floating_point():
+                break
+            learned.append(index)
+    return learned
 
 
 class _Node(torch.autograd.Function):

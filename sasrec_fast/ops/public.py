@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, check_choice
-from ..spec.config import ACTIVATIONS, WIRINGS
+from ..spec.config import ACTIVATIONS, WHOLE_SPAN, WIRINGS
+from ..spec.values import checked
 from .checks import check_ids, check_offsets, check_shape, check_type
 from .choice import choose
 from .definition.counters import Dropout, fresh_key
@@ -21,12 +22,16 @@ def causal_attention(
     longest: int | None = None,
     dropout: float = 0.0,
     key_bias: Tensor | None = None,
+    span: int | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """Causal attention within each of the sequences that `offsets` [B + 1] marks in q, k, v [T, H, D/H].
 
     `key_bias` [T] is a constant added to a key's logits. A bias of log P makes one key stand for P equal
     ones, so keys with a positive bias are exempt from dropout.
+
+    With a `span` of W, each token attends only to itself and the W - 1 before it, whatever their biases, so
+    time and memory are linear in the length.
     """
     check_type("q", q)
     if q.ndim != 3 or not q.shape[1] or not q.shape[2]:
@@ -40,7 +45,7 @@ def causal_attention(
             raise InputError("key_bias gets no gradient: pass key_bias.detach()")
         key_bias = key_bias.to(q.device, torch.promote_types(q.dtype, torch.float32))
     offsets, longest = check_offsets(offsets, q.shape[0], longest)
-    sequences = Sequences(offsets.to(q.device), longest, key_bias)
+    sequences = Sequences(offsets.to(q.device), longest, key_bias, _span(span))
     return choose(backend, q).causal_attention(q, k, v, sequences, _dropout(dropout, q))
 
 
@@ -107,6 +112,14 @@ def _check_alike(first: Tensor, *others: Tensor) -> None:
             raise InputError(f"tensors must be on one device, not on {first.device} and {tensor.device}")
         if tensor.dtype != first.dtype and not torch.is_autocast_enabled(first.device.type):
             raise InputError(f"tensors must have one type, not {first.dtype} and {tensor.dtype}")
+
+
+def _span(span: int | None) -> int:
+    if span is None:
+        return WHOLE_SPAN
+    if (span := checked("span", span, int)) < 1:
+        raise InputError(f"span must be at least 1, or None for the whole sequence, not {span}")
+    return min(span, WHOLE_SPAN)
 
 
 def _dropout(rate: float, like: Tensor) -> Dropout:

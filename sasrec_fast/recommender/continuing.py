@@ -12,6 +12,7 @@ from ..errors import InputError
 from ..model.learner import Learner
 from ..spec.settings import MACHINE_SETTINGS, NETWORK_SETTINGS, SASREC_MODELS, Settings
 from ..training import presets
+from ..training.hardware import can_train, settled
 from ..training.models import settings_from
 from .model import Model
 
@@ -57,7 +58,7 @@ def continued_settings(model: Model, split: Split, preset: str | None, overrides
         values = presets.resolve(split, preset or "auto", **values).to_dict()
     else:
         if values["preset"] == "auto":
-            values["user_events"] = presets.LogShape.of(split).user_events
+            values |= {"user_events": presets.LogShape.of(split).user_events, "precision": "auto"}
         values |= presets.sample_sizes(split, values["preset"]) | overrides
     if not overrides.keys() & {"lr", "lr_factor"}:
         # Adam moves as far in a step on few events as on many, and would forget what they leave out.
@@ -67,7 +68,7 @@ def continued_settings(model: Model, split: Split, preset: str | None, overrides
         values["lr_factor"] = 1.0  # a rate that is asked for is not cut by an earlier continuation
     if "seed" not in overrides:
         values["seed"] = _next_seed(old["seed"])
-    return settings_from(values)
+    return settled(settings_from(values))
 
 
 def resumed_settings(stored: dict[str, Any], preset: str | None, overrides: dict[str, Any]) -> Settings:
@@ -75,7 +76,16 @@ def resumed_settings(stored: dict[str, Any], preset: str | None, overrides: dict
     asked = overrides | ({"preset": preset} if preset else {})
     fixed = [name for name in stored if name not in _FREE_ON_RESUME]
     _refuse_changes(stored, asked, fixed, "the run that --resume continues")
-    return settings_from(stored | overrides)
+    return moved_settings(stored | {n: v for n, v in overrides.items() if n != "precision"}, overrides)
+
+
+def moved_settings(stored: dict[str, Any], overrides: dict[str, Any]) -> Settings:
+    """On the machine that `overrides` name. A run keeps its precision wherever that can be had."""
+    machine = {name: overrides[name] for name in ("backend", "device") if name in overrides}
+    settings, precision = settings_from(stored | machine), overrides.get("precision", "auto")
+    if precision != "auto" or not can_train(settings):
+        settings = settings.changed(precision=precision)
+    return settled(settings)
 
 
 def refit_settings(settings: Settings, best_epoch: int, split: Split) -> Settings:

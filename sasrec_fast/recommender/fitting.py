@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +26,12 @@ from .continuing import (
     RUN_LENGTH,
     continued_settings,
     inherited_values,
+    moved_settings,
     resumed_settings,
 )
 from .describing import Described
 from .model import Model
+from .placing import Placing
 from .replacing import Replacement
 from .seeds import over_seeds
 from .source import Source, check_numbering, logger, without_learnt
@@ -59,27 +62,47 @@ class Fitting:
 
     def run(self) -> None:
         self.writes = self.team is None or self.team.rank == 0
-        self.workspace = Workspace(self.out, self.writes) if self.out else None
-        with self.workspace.locked() if self.workspace else nullcontext():
-            has_items_file = bool(self.described.info.ids)
-            unfinished = self._prepare()
-            if self.seeds > 1 and not is_measured(self.settings, self.split):
-                raise InputError("several seeds need held-out events to score, and this run scores none")
+        self.workspace = workspace = Workspace(self.out, self.writes) if self.out else None
+        self.placing = Placing(self.overrides, self.team)
+        with workspace.locked() if workspace else nullcontext():
+            self.has_items_file = bool(self.described.info.ids)
+            stored = workspace.stored_settings() if workspace and self.resume else None
+            finished = self._model_at_out() if self.resume and not stored else None
+            self._read(stored or (finished.learner.settings.to_dict() if finished else None))
             try:
-                if unfinished:
-                    self._train()
-                    if self.replacement and self.model:
-                        self.replacement.make_way(self.model, has_items_file)
-                    self._save(self.out)
-            except (KeyboardInterrupt, OSError) as stop:
-                if self.workspace and self.workspace.can_resume():
-                    stop.add_note("Repeat the command with --resume to continue.")
+                while not self._device_held(stored, finished):
+                    pass  # the CPU takes over
+            finally:
+                self.placing.give_back(self.model)
+
+    def _device_held(self, stored: dict[str, Any] | None, finished: Model | None) -> bool:
+        try:
+            self._complete(self._prepare(stored, finished))
+        except RuntimeError as error:
+            if not self.placing.gives_way(error):
                 raise
-            except DivergedError as error:
-                self._keep_last_good(error)
-                raise
-            if self._lacks_seeds():
-                self._add_seeds()
+            self.model = None
+            return False
+        return True
+
+    def _complete(self, unfinished: bool) -> None:
+        if self.seeds > 1 and not is_measured(self.settings, self.split):
+            raise InputError("several seeds need held-out events to score, and this run scores none")
+        try:
+            if unfinished:
+                self._train()
+                if self.replacement and self.model:
+                    self.replacement.make_way(self.model, self.has_items_file)
+                self._save(self.out)
+        except (KeyboardInterrupt, OSError) as stop:
+            if self.workspace and self.workspace.can_resume():
+                stop.add_note("Repeat the command with --resume to continue.")
+            raise
+        except DivergedError as error:
+            self._keep_last_good(error)
+            raise
+        if self._lacks_seeds():
+            self._add_seeds()
 
     def _lacks_seeds(self) -> bool:
         done = self.model.report.get("seeds", {}).get("seeds", ()) if self.model else ()
@@ -98,32 +121,27 @@ class Fitting:
         if self.out and self.writes:
             save_model(self.model, self.out)
 
-    def _prepare(self) -> bool:
-        """Reads the data and settles the settings. False if the first seed's run has finished already."""
-        workspace = self.workspace
-        stored = workspace.stored_settings() if workspace and self.resume else None
-        finished = self._model_at_out() if self.resume and not stored else None
-        self._read(stored or (finished.learner.settings.to_dict() if finished else None))
+    def _prepare(self, stored: dict[str, Any] | None, finished: Model | None) -> bool:
+        """Settles the settings. False if the first seed's run has finished already."""
+        workspace, begun = self.workspace, None
         if stored:
-            self.settings = resumed_settings(stored, self.preset, self.overrides)
+            self.settings = self._resumed(stored)
         elif finished and self._has_made(finished):
             before = finished.learner.settings
-            self.settings = resumed_settings(before.to_dict(), self.preset, self.overrides)
+            self.settings = self._resumed(before.to_dict() | finished.trained_with)
             if all(getattr(self.settings, name) == getattr(before, name) for name in RUN_LENGTH):
                 self.model = finished
                 if not self._lacks_seeds():
-                    warnings.warn(f"{self.out} is finished: there is nothing to resume", stacklevel=4)
+                    warnings.warn(f"{self.out} is finished: there is nothing to resume", stacklevel=5)
                     return False
-        elif self.old is not None:
-            self.settings = continued_settings(self.old, self.split, self.preset, self.overrides)
-        elif finished:
+        elif finished and self.old is None:
             raise InputError(
                 f"{self.out} is a finished model of other data. Leave --resume out to replace it"
             )
+        elif begun := self._begun_by_this_command():
+            self.settings = self.placing.settings(partial(moved_settings, begun), self.split, begun["device"])
         else:
-            self.settings = presets.resolve(
-                self.split, self.preset or "auto", **self._named_types() | self.overrides
-            )
+            self.settings = self.placing.settings(self._new_settings, self.split)
         if self.settings.times:
             if not (self.split.log.has_clock or self.old):
                 raise InputError("--times needs a log with times. Name their column with --time-col")
@@ -143,7 +161,7 @@ class Fitting:
         check_memory(
             self.settings, items, self.split.train, processes_sharing(self.team, self.settings.device)
         )
-        run: dict[str, Any] = {"data": fingerprint(self.split), "settings": self.settings.to_dict()}
+        run: dict[str, Any] = {"data": fingerprint(self.split), "settings": begun or self.settings.to_dict()}
         run["from"] = self.old.version if self.old else ""
         self.features = self.described.features(self.settings, self.split.log.items, self.old)
         run["features"] = self.described.checksum() if self.features else 0
@@ -164,9 +182,28 @@ class Fitting:
             check_disk(self.settings, items, self.out)
             if self.resume:
                 warnings.warn(
-                    "there is no checkpoint to resume from: starting from the beginning", stacklevel=4
+                    "there is no checkpoint to resume from: starting from the beginning", stacklevel=5
                 )
         return True
+
+    def _new_settings(self, overrides: dict[str, Any]) -> Settings:
+        if self.old is not None:
+            return continued_settings(self.old, self.split, self.preset, overrides)
+        return presets.resolve(self.split, self.preset or "auto", **self._named_types() | overrides)
+
+    def _resumed(self, values: dict[str, Any]) -> Settings:
+        recipe = partial(resumed_settings, values, self.preset)
+        return self.placing.settings(recipe, self.split, begun_on=values.get("device", "cpu"))
+
+    def _begun_by_this_command(self) -> dict[str, Any] | None:
+        """The settings of an unfinished run, which may differ from today's in what `auto` found then."""
+        begun = self.workspace.begun_settings(fingerprint(self.split)) if self.workspace else None
+        if begun is None:
+            return None
+        of_preset = presets.PRESETS.get(begun["preset"], {"precision": "auto"})
+        asked = {"device": "auto"} | of_preset | self.overrides
+        then = {name: begun[name] for name in ("device", "precision") if asked.get(name) == "auto"}
+        return begun if self._new_settings(self.overrides | then).to_dict() == begun else None
 
     def _named_types(self) -> dict[str, Any]:
         """Types that are only found stay out of the input, as they have not paid on validation data."""
@@ -256,5 +293,5 @@ class Fitting:
         machine = {
             name: self.overrides[name] for name in ("backend", "device", "block") if name in self.overrides
         }
-        model = load_model(self.out, **machine)
+        model = load_model(self.out, **{name: value for name, value in machine.items() if value != "auto"})
         return None if model.report.get("stopped") == "divergence" else model

@@ -16,7 +16,7 @@ from ..features.catalogue import Features
 from ..model.learner import Learner
 from ..model.network import SASRec
 from ..model.sasrec import SASRecLearner
-from ..spec.settings import NETWORK_SETTINGS, Settings
+from ..spec.settings import MACHINE_SETTINGS, NETWORK_SETTINGS, Settings
 from ..training.models import make_learner, resized
 
 State = dict[str, Tensor]
@@ -95,6 +95,12 @@ class Model:
     @property
     def trained_items(self) -> Ids:
         return self.items.take(np.arange(1, len(self.items) - self.added + 1)) if self.added else self.items
+
+    @property
+    def trained_with(self) -> dict[str, Any]:
+        """The back end, device and precision of its run, wherever the model is now."""
+        settings = self.report.get("settings", {})
+        return {name: settings[name] for name in MACHINE_SETTINGS if name in settings}
 
     @property
     def item_info(self) -> ItemInfo:

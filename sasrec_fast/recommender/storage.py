@@ -25,7 +25,8 @@ from ..model.learner import Learner
 from ..signals.scores import Signals
 from ..spec.settings import MACHINE_SETTINGS
 from ..training.capacity import model_bytes
-from ..training.models import all_finite, check_device, make_learner, settings_from
+from ..training.hardware import auto_device, check_device
+from ..training.models import all_finite, make_learner, settings_from
 from ..version import __version__
 from .model import Measured, Model
 
@@ -80,7 +81,7 @@ def save_model(model: Model, path: str | Path) -> None:
         "items": learner.items,
         "added_items": model.added,
         "users": learner.users,
-        "settings": learner.settings.to_dict(),
+        "settings": learner.settings.to_dict() | model.trained_with,
         "data_options": model.data_options,
         "report": {key: value for key, value in model.report.items() if key != "settings"},
     }
@@ -120,6 +121,7 @@ def load_model(
     """
     folder = Path(os.path.expanduser(path))
     manifest = _read_manifest(folder)
+    device = auto_device(backend) if device == "auto" else device
     check_device(device)
     try:
         stored = {name: value for name, value in manifest["settings"].items() if name not in MACHINE_SETTINGS}

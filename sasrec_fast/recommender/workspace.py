@@ -15,6 +15,7 @@ from ..disk.atomic import damaged, is_fixed, read_json, replacing_file, write_js
 from ..disk.drafts import remove_abandoned
 from ..disk.tensors import read_tensors, write_tensors
 from ..errors import InputError
+from ..spec.settings import SETTING_TYPES
 from ..training.checkpoint import Checkpoint, State
 from ..training.events import Epoch, Event, Started
 from .storage import INNER_WORK_FOLDER, METRICS
@@ -63,6 +64,12 @@ class Workspace:
     def holds(self, run: dict[str, Any]) -> bool:
         return self.can_resume() and _run_in(self.folder) == run
 
+    def begun_settings(self, data: str) -> dict[str, Any] | None:
+        """Of an unfinished run on that data."""
+        run = _run_in(self.folder) if self.can_resume() else None
+        settings = run.get("settings") if isinstance(run, dict) and run.get("data") == data else None
+        return settings if isinstance(settings, dict) and settings.keys() >= SETTING_TYPES.keys() else None
+
     def check_features(self, checksum: int) -> None:
         run = _run_in(self.folder)
         if isinstance(run, dict) and run.get("features", checksum) != checksum:
@@ -82,7 +89,7 @@ class Workspace:
             warnings.warn(
                 f"an unfinished run with other data or settings is kept in {aside}. Repeat its command to "
                 "continue it, or delete that folder",
-                stacklevel=4,
+                stacklevel=5,
             )
         self.clear()
         if own:

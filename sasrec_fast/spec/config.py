@@ -4,7 +4,7 @@ import math
 from dataclasses import KW_ONLY, dataclass
 
 from ..errors import InputError, check_choice
-from .values import check_between, check_real, check_types, checked
+from .values import LARGEST_SIZE, check_between, check_real, check_types, checked
 
 WIRINGS = ("paper", "pre", "post")
 ACTIVATIONS = ("relu", "gelu")
@@ -18,6 +18,7 @@ SAMPLINGS = ("uniform", "popularity", "in-batch")
 SHARINGS = ("position", "sequence", "batch")
 BACKENDS = ("auto", "torch", "cpu", "triton")
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
+WHOLE_SPAN = LARGEST_SIZE  # an attention span that no sequence outgrows
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Architecture:
 
     Padding is hidden from attention (`masked`) or attended, with its state set to zero around every block
     (`zeroed`) or starting from row 0 of both tables (`constant`, which gives the position table that row).
+
+    With an `attention_span` of W, each event attends only to itself and the W - 1 before it.
 
     `dropout_sites` are letters: e embedding, p attention probabilities, a attention output, h feed-forward
     hidden layer, f feed-forward output.
@@ -59,10 +62,11 @@ class Architecture:
     residuals: bool = True
     padding: str = "masked"
     scores: str = "dot"
+    attention_span: int | None = None
 
     def __post_init__(self) -> None:
         check_types(self)
-        check_between(self, "dim", "heads", "max_len", "ffn_dim", least=1)
+        check_between(self, "dim", "heads", "max_len", "ffn_dim", "attention_span", least=1)
         check_between(self, "blocks")
         if self.dim % self.heads:
             raise InputError(f"dim {self.dim} cannot be split among {self.heads} heads: pick a multiple")
@@ -73,6 +77,9 @@ class Architecture:
         check_choice("kind of positions", self.positions, POSITIONS)
         check_choice("position order", self.position_order, POSITION_ORDERS)
         check_choice("padding", self.padding, PADDINGS)
+        if self.attention_span and self.padding != "masked":
+            # Attended pads are packed as one token, so a span could not take in only some of them.
+            raise InputError(f"attention_span needs padding to be masked, not {self.padding}")
         check_choice("kind of scores", self.scores, SCORES)
         for site in self.dropout_sites:
             check_choice("dropout site", site, DROPOUT_SITES)
@@ -80,6 +87,10 @@ class Architecture:
     @property
     def hidden_dim(self) -> int:
         return self.dim if self.ffn_dim is None else self.ffn_dim
+
+    @property
+    def span(self) -> int:
+        return self.attention_span or WHOLE_SPAN
 
     @property
     def embedding_scale(self) -> float:

@@ -82,6 +82,7 @@ class Settings(Architecture):
     refit_share: float = 0.0  # do so by going on for this share of the chosen epochs; 0 starts again instead
 
     backend: str = "auto"
+    # These two may be `auto` until `training.hardware.settled` has seen them.
     device: str = "cpu"
     precision: str = "fp32"
 
@@ -106,7 +107,7 @@ class Settings(Architecture):
         check_choice("schedule", self.schedule, SCHEDULES)
         check_choice("protocol", self.select, PROTOCOLS)
         check_choice("back end", self.backend, BACKENDS)
-        check_choice("precision", self.precision, PRECISIONS)
+        check_choice("precision", self.precision, ("auto", *PRECISIONS))
         check_between(self, "batch_size", "epochs", least=1)
         check_between(self, "average", "user_events", "eval_every", "patience")
         check_between(self, "validation_users", "test_users")

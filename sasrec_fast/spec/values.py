@@ -73,8 +73,8 @@ def check_real(values: Any, *names: str, positive: bool = False, below: float = 
 def first_lacking(implemented: Implemented, *dataclasses: Any) -> str | None:
     """As name=value. A field that is not listed must be off: 0, False, None or empty."""
     for values in dataclasses:
-        for name, value in vars(values).items():
-            allowed = implemented.get(name, (None, 0, "", ()))
+        for name in values.__dataclass_fields__:  # PyTorch 2.11 cannot compile `vars`
+            value, allowed = getattr(values, name), implemented.get(name, (None, 0, "", ()))
             if allowed is not None and value not in allowed:
                 return f"{name}={value!r}"
     return None

@@ -17,7 +17,7 @@ from ..training.events import Epoch, Event
 from ..training.presets import DENSE_FROM, LogShape, resolve
 from .cache import Cache, Entry
 from .machine import describe
-from .options import LABELS, StudyOptions
+from .options import LABELS, STUDIED_SPAN, StudyOptions
 from .runs import NOT_RUN, OUT_OF_MEMORY, Job, Run, perform
 
 MARKOV = {"blocks": 0, "tied_output": False, "positions": "none"}
@@ -51,10 +51,9 @@ class Lab:
         self.fingerprint = _fingerprint(split)
         self.runs: list[Run] = []
         self.cuts: dict[str, None] = {}  # how runs were shortened, in the order met
-        # Studies are of the network, so they leave signals out unless asked.
-        self._changes = (
-            {"signals": "none"} | (_QUICK_SETTINGS if options.quick else {}) | dict(options.settings)
-        )
+        # Studies are of the network, so they leave signals out unless asked. All models have fp32.
+        self._changes: dict[str, Any] = {"signals": "none", "precision": "fp32"}
+        self._changes |= (_QUICK_SETTINGS if options.quick else {}) | dict(options.settings)
         self._unshortened = resolve(split, self.preset, **self._changes)
         self.base = self._shortened(self._unshortened)
         if not self.base.eval_every:
@@ -64,6 +63,8 @@ class Lab:
         """One of `LABELS`. A rival has its own paper's settings, at the base's width."""
         if model in ("reference", "tuned"):
             settings = self.base.changed(model="reference", lazy_adam=False, muon=0.0)
+        elif model == "span":
+            settings = self.base.changed(attention_span=STUDIED_SPAN, padding="masked")
         elif model in ("sasrec", "markov"):
             settings = self.base.changed(**(MARKOV if model == "markov" else {}))
         else:

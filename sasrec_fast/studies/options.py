@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import InputError, check_choice
 
+STUDIED_SPAN = 64
 # What a study trains or times. `tuned` is SASRec as an expert would write it in stock PyTorch.
 LABELS = {
     "sasrec": "SASRec",
@@ -16,6 +17,7 @@ LABELS = {
     "gru": "GRU, whole sequences",
     "markov": "Markov chain",
     "popularity": "Popularity",
+    "span": f"SASRec, attention span {STUDIED_SPAN}",
 }
 TIMINGS = ("reuse", "redo", "skip")
 

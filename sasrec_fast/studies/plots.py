@@ -15,9 +15,9 @@ from PIL import Image
 from .options import LABELS
 from .result import Dots, Figure, Heatmap, Lines
 
-# Okabe and Ito's colours, which stay distinct under colour blindness. Markers differ too.
-_COLOURS = ("#0072B2", "#56B4E9", "#000000", "#D55E00", "#E69F00", "#009E73", "#CC79A7", "#777777")
-_MARKERS = "os^Dv<>X"
+# Okabe and Ito's colours and Paul Tol's wine, which stay distinct under colour blindness. Markers differ too.
+_COLOURS = ("#0072B2", "#56B4E9", "#000000", "#D55E00", "#E69F00", "#009E73", "#CC79A7", "#777777", "#882255")
+_MARKERS = "os^Dv<>XP"
 _FONT = "DejaVu Sans"
 _STYLE: Any = {
     "font.family": _FONT,

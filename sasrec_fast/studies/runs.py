@@ -13,8 +13,9 @@ from ..model.learner import Learner
 from ..spec.settings import Settings
 from ..training.capacity import free_memory, is_out_of_memory, memory_needed
 from ..training.events import Callback
+from ..training.hardware import check_device
 from ..training.loop import train
-from ..training.models import check_device, make_learner
+from ..training.models import make_learner
 from ..training.outcome import DivergedError
 from ..training.randomness import own_randomness, seed_generators
 from .cache import Entry

@@ -14,12 +14,12 @@ from ..training.presets import LAZY_FROM
 from .cells import Cell, measure
 from .lab import Lab
 from .machine import describe
-from .options import LABELS
+from .options import LABELS, STUDIED_SPAN
 from .result import OMITTED, Figure, Lines, Result, Table
 from .runs import DONE, OUT_OF_MEMORY, Job
 from .timing import time_epochs
 
-MODELS = ("sasrec", "tuned", "reference", "caser", "gru4rec", "gru")
+MODELS = ("sasrec", "span", "tuned", "reference", "caser", "gru4rec", "gru")
 
 
 class Axis(NamedTuple):
@@ -55,6 +55,7 @@ def run(lab: Lab) -> Result:
         {name: axis.quick if quick else axis.values for name, axis in AXES.items()}
     )
     models, lengths = lab.options.chosen_models(MODELS), grid.pop("max_len", [])
+    models = [model for model in models if any(model in _on_axis(models, axis) for axis in grid)]
     for dim in grid.get("dim", ()):
         lab.base.changed(dim=dim)  # refuses a width that the heads cannot share, before any work
     parts: list[Table | Figure] = []
@@ -73,8 +74,9 @@ def run(lab: Lab) -> Result:
             "once. --full takes steps for ten times as long. Once a model runs out of memory, or needs over "
             f"{_SLOWEST_STEP:.0f} s for a step, its larger sizes are skipped.",
             f"Length: {_LENGTH_USERS} histories of exactly n events, cut from this log, with {_LENGTH_BATCH} "
-            "in a batch of whole sequences. Items: each item is split or merged at random. Users: drawn "
-            "with replacement.",
+            f"in a batch of whole sequences. With an attention span of {STUDIED_SPAN}, SASRec should take "
+            "time in proportion to n. Items: each item is split or merged at random. Users: drawn with "
+            "replacement.",
             "Memory is the peak that the model, its optimizer, its batches and a step add to the process. "
             + (
                 f"The limit was {lab.options.memory_limit:g} GB."
@@ -118,6 +120,11 @@ def reshaped(train: Histories, items: int, axis: str, value: int) -> tuple[Histo
     return train, items
 
 
+def _on_axis(models: list[str], axis: str) -> list[str]:
+    """An attention span changes only how time grows with length."""
+    return [model for model in models if model != "span" or axis == "length"]
+
+
 def _job(lab: Lab, model: str, axis: str, value: int) -> Job | None:
     if axis == "blocks" and lab.job(model).settings.model not in SASREC_MODELS:
         return None
@@ -139,7 +146,7 @@ def _sweep(lab: Lab, grid: dict[str, list[int]], models: list[str]) -> Found:
             lab.tell(f"timing {axis} {value:,}: keep the machine quiet")
             train, items = reshaped(lab.split.train, len(lab.split.log.items), axis, value)
             threads = value if axis == "threads" else torch.get_num_threads()
-            for model in models:
+            for model in _on_axis(models, axis):
                 if model in given_up:
                     found[axis, model, value] = {"status": "skipped"}
                 elif job := _job(lab, model, axis, value):
@@ -159,16 +166,15 @@ def _swept(grid: dict[str, list[int]], models: list[str], found: Found) -> list[
     for what, label in (("time", "seconds an epoch"), ("memory", "peak MB")):
         panels, exponents = [], []
         for axis, values in grid.items():
-            title = AXES[axis].title
-            rows = [
-                [value, *(_amount(found.get((axis, m, value)), what) for m in models)] for value in values
-            ]
-            columns = {title: "count"} | dict.fromkeys(names, "amount")
+            title, timed = AXES[axis].title, _on_axis(models, axis)
+            rows = [[value, *(_amount(found.get((axis, m, value)), what) for m in timed)] for value in values]
+            columns = {title: "count"} | {LABELS[model]: "amount" for model in timed}
             table = Table(f"{what}-by-{axis.replace('_', '-')}", f"By {title}: {label}", columns, rows)
-            lines = [table.line(name) for name in names]
+            lines = {model: table.line(LABELS[model]) for model in timed}
             details.append(table)
-            panels.append(Lines("", title, label, lines, log_x=True, log_y=True))
-            exponents.append([title, AXES[axis].expected, *(exponent(line.x, line.y) for line in lines)])
+            panels.append(Lines("", title, label, [*lines.values()], log_x=True, log_y=True))
+            fitted = {model: exponent(line.x, line.y) for model, line in lines.items()}
+            exponents.append([title, AXES[axis].expected, *map(fitted.get, models)])
         columns = {"size": "text", "O(n^2 d + n d^2)": "exponent" if what == "time" else OMITTED}
         columns |= dict.fromkeys(names, "exponent")
         summaries += [

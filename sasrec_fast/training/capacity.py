@@ -11,7 +11,7 @@ from ..data import Histories
 from ..errors import InputError
 from ..ops.cgroups import memory_left
 from ..spec.settings import COUNTING_MODELS, SASREC_MODELS, Settings
-from .models import check_device
+from .hardware import check_device
 
 
 def model_bytes(settings: Settings, items: int) -> int:
@@ -42,7 +42,8 @@ def memory_needed(settings: Settings, items: int, train: Histories) -> dict[str,
         rows = {"position": windows * length, "sequence": windows, "batch": 1}[settings.sharing]
         step = windows * length * settings.dim + rows * settings.negatives * (settings.loss != "softmax")
         if padded:
-            step += windows * settings.blocks * length * (10 * settings.dim + settings.heads * length)
+            keys = length if settings.model == "reference" else min(length, 2 * settings.span)
+            step += windows * settings.blocks * length * (10 * settings.dim + settings.heads * keys)
         needed["one step (lower --batch-size, --max-len or --negatives)"] = 4 * step
     return needed
 

@@ -19,7 +19,7 @@ from ..model.learner import Processes
 from ..ops.definition.adam import Gradients
 from .distributed_local import NoSharedMemoryError, SharedMemory
 from .distributed_meeting import start_group
-from .models import check_device
+from .hardware import check_device, named_device
 
 TIMEOUT_SETTING = "SASREC_FAST_PEER_TIMEOUT"
 _TIMEOUT_SECONDS = 600
@@ -30,14 +30,16 @@ class PeerError(SASRecError):
 
 
 @contextmanager
-def processes(device: str = "cpu") -> Iterator["ProcessTeam | None"]:
+def processes(device: str = "auto") -> Iterator["ProcessTeam | None"]:
     """The team that torchrun's environment describes, or None for a process alone.
 
-    Inside, plain `cuda` is the GPU that has this process's number on its machine.
+    Inside, plain `cuda` is the GPU that has this process's number on its machine. `auto` is the CPU, as the
+    processes would have to agree before they can talk.
     """
     if os.environ.get("WORLD_SIZE", "1") == "1" or "RANK" not in os.environ:
         yield None
         return
+    device = "cpu" if named_device(device) == "auto" else named_device(device)
     own = check_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device)
     if own.type == "cuda":
         torch.cuda.set_device(own)

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..model.learner import Processes
 from ..model.parameters import SASRecParameters
@@ -14,7 +14,8 @@ from ..signals.transitions import EARLIER, LATER
 # Chosen on validation data: docs/presets.md has the reasons.
 _ROW_LENGTH = 0.3
 _BRANCH_SCALE, _POSITION_SCALE = 0.1, 0.3  # so that the last item's row reaches the scores
-_ROUNDS = 4  # of subspace iteration
+_ROUNDS = 2  # of subspace iteration; more would blur each item's own neighbours
+_POPULARITY_SCALE, _POPULARITY_LEANING = 0.15, 0.5
 _SHARED_ROWS = 4096  # in one exchange between processes
 
 
@@ -24,6 +25,8 @@ def start_from_transitions(
 ) -> None:
     """Items with the same neighbours get like rows. One with none keeps its random row."""
     rows = factorised(counts, network.config.dim, seed)
+    if network.final_norm is not None:
+        _lean_to_popular(rows, network.final_norm, counts)
     if team is not None:  # rank 0's, as other machines may round otherwise
         for part in rows.split(_SHARED_ROWS):
             joined = team.join(part.numpy().ravel()[: part.numel() * (team.rank == 0)])
@@ -37,6 +40,15 @@ def start_from_transitions(
                 weight.mul_(_BRANCH_SCALE)
     if network.positions is not None:
         network.positions.weight.mul_(_POSITION_SCALE)
+
+
+def _lean_to_popular(rows: Tensor, final_norm: nn.LayerNorm, counts: Counts) -> None:
+    """The rows' first column becomes log popularity, and every state starts with the same liking for it."""
+    popularity = torch.from_numpy(np.log1p(counts.popularity[:, EVENTS]))
+    mean = popularity.sum() / popularity.count_nonzero().clamp(min=1)
+    rows[:, 0] = _POPULARITY_SCALE * (popularity - mean) * rows.any(1)
+    F.normalize(rows, out=rows)
+    final_norm.weight[0], final_norm.bias[0] = 0, _POPULARITY_LEANING * rows.shape[1] ** 0.5
 
 
 def factorised(counts: Counts, dim: int, seed: int) -> Tensor:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import BackendError, InputError, check_choice
+from ..errors import check_choice
 from ..model.learner import Learner
 from ..model.sasrec import SASRecLearner
 from ..spec.settings import MODELS, SETTING_TYPES, Settings
+from .hardware import check_device, settled
 from .own_code import OwnCodeLearner
 from .randomness import own_randomness, seed_generators
 
@@ -32,11 +33,20 @@ def settings_from(values: Mapping[str, Any]) -> Settings:
 
 def make_learner(settings: Settings, items: int, users: int) -> Learner:
     """With first weights that follow from `settings.seed`."""
+    settings = settled(settings)
     check_device(settings.device)
     with own_randomness(), stock_modes():
         seed_generators(settings.seed)  # first weights are drawn on the CPU
         kind = OwnCodeLearner if settings.block or settings.own_loss else learner_class(settings.model)
         return kind(settings, items, users)
+
+
+def on_cpu(learner: Learner) -> Learner:
+    """A copy that holds nothing on a GPU."""
+    other = make_learner(learner.settings.changed(device="cpu"), learner.items, learner.users)
+    other.load_whole_state({name: tensor.cpu() for name, tensor in learner.whole_state().items()})
+    other.network.eval()
+    return other
 
 
 def resized(learner: Learner, items: int) -> Learner:
@@ -51,22 +61,6 @@ def resized(learner: Learner, items: int) -> Learner:
     if learner.warm is not None:
         other.warm = np.pad(learner.warm, (0, max(0, items - learner.items)))[: items + 1]
     return other
-
-
-def check_device(name: str) -> torch.device:
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        raise InputError(f"unknown device {name!r}: use cpu, cuda or cuda:N") from None
-    if device.type != "cpu":
-        found = torch.accelerator.current_accelerator(check_available=True)
-        if (
-            found is None
-            or found.type != device.type
-            or (device.index or 0) >= torch.accelerator.device_count()
-        ):
-            raise BackendError(f"this PyTorch finds no device {name}. Use --device cpu; `doctor` says more")
-    return device
 
 
 def all_finite(state: Mapping[str, torch.Tensor]) -> bool:

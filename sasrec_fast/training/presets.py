@@ -1,5 +1,6 @@
 """Named settings, and the choices that follow from a log's shape."""
 
+import math
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -9,8 +10,9 @@ from ..data import Histories, Log, Split
 from ..data.outliers import longest_ordinary, usual_length
 from ..data.types import AIMED, type_counts
 from ..errors import check_choice
-from ..spec.settings import SASREC_MODELS, Settings
+from ..spec.settings import MACHINE_SETTINGS, SASREC_MODELS, Settings
 from ..spec.values import Code
+from .hardware import auto_device, can_train, settled
 
 Values = dict[str, Any]
 
@@ -43,7 +45,7 @@ _DENSE: Values = (_SOFTMAX | _QUICK_START) | {
     "lr": 2e-3,
     "muon": 10.0,
     "weight_decay": 0.3,
-    "epochs": 10,
+    "epochs": 14,
 }
 _SPARSE: Values = _SOFTMAX | {
     "dim": 128,
@@ -71,7 +73,7 @@ _AUTO_SPARSE: Values = _SPARSE | _QUICK_START | {"weight_decay": 0.3, "epochs": 
 PRESETS: dict[str, Values] = {
     "paper-dense": _PAPER | {"max_len": 200, "dropout": 0.2, "epochs": 300, "patience": 100},
     "paper-sparse": _PAPER | {"max_len": 50, "dropout": 0.5, "epochs": 600, "patience": 100},
-    "best-dense": _DENSE,
+    "best-dense": _DENSE | {"precision": "auto"},
     "best-sparse": _SPARSE,
 }
 PRESET_NAMES = ("auto", *PRESETS)
@@ -79,6 +81,7 @@ PRESET_NAMES = ("auto", *PRESETS)
 FOR_USE: Values = {"visits": True, "refit": True, "refit_share": 0.5}
 
 _MANY_NEGATIVES = ("gbce", "sampled-softmax")
+_SOFTMAX_MODELS = (*SASREC_MODELS, "caser", "gru4rec")
 _USUAL_NEGATIVES = 256  # for those losses, where the preset has fewer
 DENSE_FROM = 40  # targets a user
 REPEATS_COMMON_FROM = 0.1  # the share of targets that repeat an earlier item of the same user
@@ -88,6 +91,9 @@ _LAZY_ITEMS_A_ROW = 4  # for each target and negative of a step
 _WHOLE_SOFTMAX_ITEMS = 1024
 _AUTO_FLOPS = 10e12  # before the refit, which may add two thirds: a few minutes on 2 cores
 _AUTO_LEAST_STEPS, _AUTO_FEW_EPOCHS, _AUTO_MOST_EPOCHS = 600, 4, 150
+# A step on a GPU: 64 tokens for each of an H100's 132 multiprocessors, as far as the log has that many steps.
+_GPU_TOKENS, _GPU_LEAST_STEPS = 64 * 132, 15
+_PACE = ("batch_size", "epochs", "lr", "muon")  # they go together: whoever sets one gets the CPU's others
 _LEAN: Values = {"dim": 64, "ffn_dim": None}  # where the budget allows too few epochs
 # Validation and test each score a sample of users where users * items is above these.
 _VALIDATION_PAIRS, _TEST_PAIRS = 2_000_000_000, 20_000_000_000
@@ -126,7 +132,11 @@ def resolve(split: Split, preset: str = "auto", **overrides: Any) -> Settings:
 
     check_choice("preset", preset, PRESET_NAMES)
     shape, model = LogShape.of(split), overrides.get("model", Settings.model)
-    chosen = auto(shape) if preset == "auto" else PRESETS[preset]
+    if overrides.get("device") == "auto":
+        overrides["device"] = auto_device(overrides.get("backend", Settings.backend), model)
+    on_gpu = str(overrides.get("device")).startswith("cuda") and model == "sasrec"
+    fills_gpu = on_gpu and not overrides.keys() & _PACE
+    chosen = auto(shape, fills_gpu) if preset == "auto" else PRESETS[preset]
     if model not in SASREC_MODELS:
         chosen = {"select": chosen.get("select", Settings.select)}
     elif model != "sasrec":  # stock PyTorch's Adam
@@ -136,7 +146,7 @@ def resolve(split: Split, preset: str = "auto", **overrides: Any) -> Settings:
     if model == "sasrec" and (aim := split.log.target_event):
         following |= {"event_types": input_types(split.log), "aim": aim}
     if preset == "auto":
-        following |= FOR_USE | {"user_events": shape.user_events}
+        following |= FOR_USE | {"user_events": shape.user_events, "precision": "auto"}
     values = following | dict(learner_class(model).defaults) | chosen | {"preset": preset}
     values |= implied_by(overrides, values, model) | _validation_gap(overrides, values) | overrides
     values.setdefault("unseen_negatives", values["exclude_seen"])
@@ -144,7 +154,7 @@ def resolve(split: Split, preset: str = "auto", **overrides: Any) -> Settings:
         values.setdefault("sharing", "sequence")  # many negatives are cheap only as a matrix product
     if model == "sasrec":
         values.setdefault("lazy_adam", shape.items >= LAZY_FROM and values.get("loss") != "softmax")
-    return settings_from(values)
+    return settled(settings_from(values))
 
 
 def input_types(log: Log) -> list[str]:
@@ -184,7 +194,15 @@ def check_overrides(overrides: Values) -> None:
     )
 
 
-def auto(shape: LogShape) -> Values:
+def repeatable(stored: Values) -> Values:
+    """A stored model's settings as overrides. They leave the machine open if this one lacks theirs."""
+    from .models import settings_from
+
+    here = can_train(settings_from(stored))
+    return {name: value for name, value in stored.items() if here or name not in MACHINE_SETTINGS}
+
+
+def auto(shape: LogShape, fills_gpu: bool = False) -> Values:
     values = _AUTO_DENSE if shape.targets >= DENSE_FROM * shape.users else _AUTO_SPARSE
     windows = max(shape.users, shape.targets // values["max_len"])
     # A small log still needs a few dozen steps an epoch, and a large one gains nothing from thousands.
@@ -193,6 +211,9 @@ def auto(shape: LogShape) -> Values:
     if _affordable_epochs(values, shape) < _AUTO_FEW_EPOCHS:
         values = values | _LEAN
     epochs = max(2, min(wanted, _affordable_epochs(values, shape)))
+    if fills_gpu:
+        values = _filling_a_gpu(values | {"batch_size": batch_size, "epochs": epochs}, shape)
+        batch_size, epochs = values["batch_size"], values["epochs"]
     whole = shape.items <= _WHOLE_SOFTMAX_ITEMS
     touched = shape.targets * batch_size / windows + values["negatives"]
     return values | {
@@ -203,6 +224,24 @@ def auto(shape: LogShape) -> Values:
         "patience": max(4, 3 * (epochs // 10)),
         "signals": "auto",
         **({"lazy_adam": True} if shape.items >= _LAZY_ITEMS_A_ROW * touched else {}),
+    }
+
+
+def _filling_a_gpu(values: Values, shape: LogShape) -> Values:
+    """A larger batch, with the epochs and the rate that keep quality: benchmarks/test_gpu_recipe.py."""
+    whole = shape.targets // values["max_len"]
+    windows = shape.users + whole * (whole >= shape.users)  # cutting a long history leaves a part over
+    batch_size = min(_GPU_TOKENS * windows // max(1, shape.targets), windows // _GPU_LEAST_STEPS)
+    if batch_size < 3 * values["batch_size"]:  # too little to gain, as on any small log
+        return values
+    stretch = math.sqrt(batch_size / values["batch_size"])
+    short_histories = shape.targets < DENSE_FROM * shape.users
+    return values | {
+        "batch_size": batch_size,
+        "epochs": round(values["epochs"] * stretch),
+        "lr": round(values["lr"] * stretch, 5),
+        "muon": round(values.get("muon", 0.0) / stretch, 2),  # its own rate stays
+        "negatives": values["negatives"] * (2 if short_histories else 1),
     }
 
 
@@ -231,13 +270,13 @@ def implied_by(overrides: Values, values: Values, model: str) -> Values:
     implied: Values = {}
     if model in SASREC_MODELS and overrides.get("loss") in ("bce", "bpr"):
         implied = {"negatives": 1, "sampling": "uniform", "sharing": "position"}
-    elif model in SASREC_MODELS and overrides.get("loss") in _MANY_NEGATIVES:
+    elif model in _SOFTMAX_MODELS and overrides.get("loss") in _MANY_NEGATIVES:
         implied = {"negatives": max(values.get("negatives", 1), _USUAL_NEGATIVES)}
     elif values.get("loss") == "softmax" and overrides.keys() & {"negatives", "sampling", "sharing"}:
         implied = {"loss": "sampled-softmax"}  # a full softmax would ignore them
     # A low temperature is for cosines, and cosines are for a softmax.
     scores = overrides.get("scores", "dot" if overrides.get("loss") in ("bce", "gbce", "bpr") else None)
-    if model in SASREC_MODELS and scores not in (None, values.get("scores", Settings.scores)):
+    if model in _SOFTMAX_MODELS and scores not in (None, values.get("scores", Settings.scores)):
         implied |= {"scores": scores, "temperature": _SOFTMAX["temperature"] if scores == "cosine" else 1.0}
     if overrides.get("loss") == "softmax" and values.get("lazy_adam"):
         implied["lazy_adam"] = False  # every row has a gradient

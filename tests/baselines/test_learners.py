@@ -45,6 +45,16 @@ def test_beats_popularity(model):
     assert found > 1.3 * floor
 
 
+@pytest.mark.parametrize("model", ["caser", "gru4rec"])
+def test_a_rival_learns_from_sasrecs_loss_and_keeps_it_when_saved(model, tmp_path):
+    recipe = SMALL[model] | {"model": model, "loss": "sampled-softmax", "scores": "cosine"}
+    fitted = Recommender("paper-dense", **recipe).fit(SPLIT, out=tmp_path / "m")
+    found = Recommender.load(tmp_path / "m").evaluate(SPLIT.log)
+    assert found.to_dict() == fitted.evaluate(SPLIT.log).to_dict()
+    floor = train(learner_for("popularity"), SPLIT).test.metric("full", "ndcg@10")
+    assert found.metric("full", "ndcg@10") > 1.3 * floor
+
+
 def test_popularity_scores_are_training_counts():
     learner = learner_for("popularity")
     learner.begin(SPLIT.train)

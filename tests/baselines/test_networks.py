@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sasrec_fast.baselines import LEARNERS, TunedLearner
+from sasrec_fast.baselines import LEARNERS, TunedLearner, shared_samples
 from sasrec_fast.baselines.caser import Caser
 from sasrec_fast.baselines.gru import GruNetwork
 from sasrec_fast.baselines.tuned import Buckets
@@ -85,7 +85,8 @@ def test_a_gru4rec_step_is_adagrad_on_the_papers_loss(items):
     slopes = torch.autograd.grad(loss, list(net.parameters()))
     expected = [p - 0.1 * g / (1 + g**2 + 1e-6).sqrt() for p, g in zip(net.parameters(), slopes, strict=True)]
 
-    assert learner.step(torch.cat([inputs, targets]), continues, samples, 0.1) == pytest.approx(loss.item())
+    found = learner.step(torch.cat([inputs, targets]), continues, torch.zeros(3).long(), samples, 0.1)
+    assert found == pytest.approx(loss.item())
     torch.testing.assert_close(list(net.parameters()), expected)
     torch.testing.assert_close(learner.state, state)
 
@@ -102,7 +103,72 @@ def test_gru4rec_lanes_hold_every_transition_in_order():
 def test_gru4rec_samples_by_the_root_of_popularity():
     learner = baseline("gru4rec", 3, 1)
     learner.begin(Histories.from_lists([[1] * 9 + [3]]))
-    assert (torch.bincount(learner.pool) / len(learner.pool)).tolist() == pytest.approx([0, 0.75, 0, 0.25])
+    pool = learner.samples.pool
+    assert (torch.bincount(pool) / len(pool)).tolist() == pytest.approx([0, 0.75, 0, 0.25])
+
+
+def plain_softmax(learner, states, table, targets, samples, seen):
+    """Cross-entropy over the batch's targets and the samples. The table's last column is a bias."""
+    scores = F.normalize(states) @ F.normalize(table[:, :-1]).T / 0.3 + table[:, -1]
+    scores, loss = scores + learner.samples.corrections, 0
+    for row, (own, known) in enumerate(zip(targets.tolist(), seen, strict=True)):
+        own = [item for item in own if item]
+        candidates = {*targets.flatten().tolist(), *samples.tolist()} - {0, *known} | set(own)
+        loss += scores[row, sorted(candidates)].logsumexp(0) - scores[row, own].mean()
+    return loss / len(targets)
+
+
+SOFTMAX = {"loss": "sampled-softmax", "scores": "cosine", "temperature": 0.3, "dim": 4, "dropout": 0.0}
+FEW = [[1, 2, 3, 4], [5, 3], [6, 7, 2, 8, 9]]
+
+
+@pytest.mark.parametrize("seen", ["kept", "flagged", "listed"])
+def test_casers_softmax_is_the_plain_one(seen, monkeypatch):
+    monkeypatch.setattr(shared_samples, "_MOST_SEEN_FLAGS", 0 if seen == "listed" else 99)
+    learner = baseline("caser", 10, 3, **SOFTMAX, max_len=2, targets=3, unseen_negatives=seen != "kept")
+    learner.begin(Histories.from_lists(FEW))
+    learner.plan_epoch(np.random.default_rng(0))
+    net, samples, batch = learner.network, torch.tensor([3, 5, 5, 9]), learner.examples.long()
+    learner.samples.draw = lambda: samples
+    known = [FEW[user] * (seen != "kept") for user in batch[:, 0]]
+    table = torch.cat([net.output, net.output_bias[:, None]], 1)
+    plain = plain_softmax(
+        learner, net(batch[:, 1:3], net.users[batch[:, 0]]), table, batch[:, 3:], samples, known
+    )
+    found, expected = (
+        [loss, *torch.autograd.grad(loss, list(net.parameters()))] for loss in (learner.step_loss(0), plain)
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_gru4rec_step_with_a_softmax_is_adagrad_on_the_plain_one():
+    learner = baseline("gru4rec", 10, 3, **SOFTMAX, unseen_negatives=True)
+    learner.begin(Histories.from_lists(FEW))
+    for squares in learner.squares.values():
+        squares.fill_(1)
+    inputs, targets, samples = torch.tensor([1, 5, 7]), torch.tensor([2, 3, 2]), torch.tensor([3, 5, 5, 9])
+    net, learner.state = learner.network, torch.randn(3, 4)
+    states = net.gru(net.items[inputs, :-1][None], learner.state[None])[0][0]
+    loss = plain_softmax(learner, states, net.items, targets[:, None], samples, FEW)
+    slopes = torch.autograd.grad(loss, list(net.parameters()))
+    expected = [p - 0.1 * g / (1 + g**2 + 1e-6).sqrt() for p, g in zip(net.parameters(), slopes, strict=True)]
+
+    found = learner.step(torch.cat([inputs, targets]), torch.ones(3, 1), torch.arange(3), samples, 0.1)
+    assert found == pytest.approx(loss.item())
+    torch.testing.assert_close(list(net.parameters()), expected)
+
+
+def test_the_correction_is_an_items_chance_of_being_a_candidate():
+    learner = baseline("gru4rec", 3, 1, **SOFTMAX, negatives=2, batch_size=1)
+    learner.begin(Histories.from_lists([[1] * 9 + [3]]))
+    chances = (-learner.samples.corrections[[1, 3]]).exp()
+    assert chances.tolist() == pytest.approx([1 - 0.25**2 * 0.1, 1 - 0.75**2 * 0.9])
+
+
+def test_padded_starts_make_each_event_a_target_of_caser():
+    learner = baseline("caser", 9, 2, max_len=2, targets=1, padded_starts=True)
+    learner.begin(Histories.from_lists([[1, 2, 3, 4], [6]]))
+    assert learner.windows.tolist() == [[2, 3, 4], [1, 2, 3], [0, 1, 2]]
 
 
 @pytest.mark.parametrize(
@@ -115,6 +181,8 @@ def test_gru4rec_samples_by_the_root_of_popularity():
         # Too rare to drop anything, but it takes the route that dropout takes.
         {"heads": 2, "dropout": 1e-9},
         {"wiring": "pre", "dropout": 1e-9},
+        {"attention_span": 20},
+        {"attention_span": 20, "heads": 2, "dropout": 1e-9},
     ],
 )
 def test_tuned_sasrec_is_the_reference(variant):

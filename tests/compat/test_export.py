@@ -17,7 +17,7 @@ from sasrec_fast.data import read_log
 ITEMS, MAX_LEN = 60, 6
 # Between them, every kind of padding, wiring, position and score.
 FORMS = {
-    "masked": {**SOURCES["recbole"].form, "tied_output": False, "scores": "cosine"},
+    "masked": {**SOURCES["recbole"].form, "tied_output": False, "scores": "cosine", "attention_span": 4},
     "constant": {"padding": "constant", "wiring": "pre", "positions": "rotary"},
     "zeroed": {**SOURCES["rectools"].form, "positions": "sinusoidal"},
 }

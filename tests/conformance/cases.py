@@ -54,9 +54,11 @@ VARIANTS = {
     "1-block": {"blocks": 1},
     "3-blocks": {"blocks": 3},
     "2-heads": {"heads": 2},
+    "span": {"attention_span": 5},
     "cosine": {"scores": "cosine"},
     "columns": {"columns": {"type": 4, "gap": 17}, "padding": "constant"},
-    "normed-column": {"columns": {"type": 5}, "positions": "sinusoidal", "embedding_norm": True, "blocks": 1},
+    "normed-column": {"columns": {"type": 5}, "positions": "sinusoidal", "embedding_norm": True, "blocks": 1}
+    | {"attention_span": 2},
     # Switches that no released model combines; the epsilons are large enough to show if they are swapped.
     "pre-everything": {"wiring": "pre", "dropout_sites": "epahf", "embedding_norm": True, "ffn_dim": 70}
     | {"eps": 0.1, "final_eps": 0.3, "tied_output": False, "scores": "cosine", "padding": "zeroed"},

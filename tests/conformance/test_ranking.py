@@ -58,6 +58,10 @@ def test_rank(subject, users, items, dim, k, options):
     targets[4::9] = 0
     inputs = vectors, table, targets, exclude
     assert_identical(subject.backend.rank(*subject.place(inputs)), DEFINITION.backend.rank(*inputs))
+    both = vectors, table, targets, k, exclude
+    assert_identical(
+        subject.backend.rank_and_top(*subject.place(both)), DEFINITION.backend.rank_and_top(*both)
+    )
 
 
 @pytest.mark.parametrize(("users", "items", "dim", "k"), cases(SIZES, SMALL_SIZES))
@@ -71,7 +75,8 @@ def test_a_bias_and_bonuses_are_added(subject, users, items, dim, k):
     targets = torch.randint(1, items + 1, (users,), dtype=torch.int32)
     lucky = (favoured.lengths > 0) & (torch.arange(users) % 2 == 0)
     targets[lucky] = favoured.values[favoured.starts[lucky]]
-    for op, rest in (("top_k", (k, exclude, None)), ("rank", (targets, exclude))):
+    ops = {"top_k": (k, exclude, None), "rank": (targets, exclude), "rank_and_top": (targets, k, exclude)}
+    for op, rest in ops.items():
         inputs = vectors, table, *rest, extras
         found = getattr(subject.backend, op)(*subject.place(inputs))
         assert_identical(found, getattr(DEFINITION.backend, op)(*inputs))

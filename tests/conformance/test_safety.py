@@ -84,6 +84,13 @@ def test_bad_offsets(native, offsets):
         native.causal_attention(q, q, q, sequences, dropout(0.0, 0, 10))
 
 
+@pytest.mark.parametrize("span", [0, -1, -(2**31)])
+def test_bad_spans(native, span):
+    q, sequences = torch.randn(10, 1, 8), Sequences(torch.tensor([0, 10], dtype=torch.int32), 10, None, span)
+    with pytest.raises(REFUSED):
+        native.causal_attention(q, q, q, sequences, dropout(0.0, 0, 10))
+
+
 def test_a_longest_that_is_too_small_is_refused_or_ignored(native):
     q, offsets = torch.randn(300, 1, 8), torch.tensor([0, 300], dtype=torch.int32)
     expected = native.causal_attention(q, q, q, Sequences(offsets, 300, None), dropout(0.0, 0, 300))

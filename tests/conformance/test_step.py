@@ -135,6 +135,51 @@ def test_ten_steps_of_every_optimizer(agree, options, tied):
 
 
 @pytest.mark.parametrize(
+    ("dim", "tied", "sharing"), [(50, True, "position"), (7, False, "sequence"), (130, False, "batch")]
+)
+def test_updates_that_are_put_off_give_the_same_bits(subject, dim, tied, sharing):
+    """On the cpu back end, a row takes dense Adam's updates when it is read. In a team it never waits."""
+    config = config_of("1-block", dim=dim, items=600, activation="gelu", tied_output=tied)
+    lengths = [1 + 11 * user % 19 for user in range(40)] + [20] * 4 + [3] * 8  # one step touches many rows
+    weights, (plan, events) = weights_of(config), plan_of(lengths, config, batch_size=4)
+    results = []
+    for team in (None, LoneRank(0, 1)):
+        settings = settings_of(objective_of("gbce", 2, sharing), team=team, weight_decay=0.5, eps=1e-8)
+        own = convert(weights, torch.float32, subject.device)
+        with threads(2):  # one that would wait brings rows up to date instead
+            results.append(trained(subject.backend, own, config, settings, plan, events))
+    assert_identical(*results)
+
+
+class InterruptedRates(list):
+    def __iter__(self):
+        yield from self[:-1]
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("cause", ["interrupt", "overflow"])
+def test_a_run_that_is_cut_short_leaves_no_row_behind(subject, cause):
+    if subject.backend.name != "cpu":
+        pytest.skip("only the cpu back end puts updates off")
+    config, settings = config_of("1-block", items=600, tied_output=False), settings_of(weight_decay=0.5)
+    weights, (plan, events) = weights_of(config), plan_of([3, 5, 4, 2, 6, 1, 4, 3], config, batch_size=2)
+    events.clamp_(min=2)
+    events[plan.windows.starts[-1]] = 1  # read by the last step alone
+    weights.items.inputs.data[1] = 1e38 if cause == "overflow" else 0
+    own = convert(weights, torch.float32, subject.device)
+    stepper = subject.backend.stepper(own, config, settings, events)
+    if cause == "interrupt":
+        with pytest.raises(KeyboardInterrupt):
+            stepper.run(plan._replace(rates=InterruptedRates(plan.rates)))
+    else:
+        assert math.isnan(stepper.run(plan)[3])
+    never_waiting = settings_of(weight_decay=0.5, team=LoneRank(0, 1))
+    shorter = plan._replace(rates=plan.rates[:-1])
+    expected = trained(subject.backend, subject.place(weights), config, never_waiting, shorter, events)
+    assert_identical((own, state_of(stepper.adam)), (expected["weights"], expected["adam"]))
+
+
+@pytest.mark.parametrize(
     ("options", "variant", "dim"),
     cases(
         [(options, "untied", 50) for options in ADAM_OPTIONS]
@@ -234,14 +279,23 @@ def test_steps_of_many_tiles_on_several_threads(agree, subject, lengths, dim, co
 
 
 @pytest.mark.parametrize(
-    ("precision", "loss"), cases([("bf16", "softmax"), ("fp16", "bce")], [("bf16", "bce")])
+    ("precision", "loss", "variant", "muon"),
+    cases(
+        [
+            ("bf16", "softmax", "1-block", 0),
+            ("fp16", "bce", "1-block", 0),
+            ("bf16", "sampled-softmax", "2-heads", 3),
+        ],
+        [("bf16", "bce", "1-block", 0)],
+    ),
 )
-def test_steps_in_lower_precision(agree, subject, precision, loss):
+def test_steps_in_lower_precision(agree, subject, precision, loss, variant, muon):
     """The bound is the torch back end's rounding under autocast."""
     if precision not in subject.backend.precisions:
         pytest.skip(f"the {subject.name} back end does not train in {precision}")
-    config = config_of("1-block", dim=50, activation="gelu")
-    lowered, full = (settings_of(objective_of(loss), precision=name) for name in (precision, "fp32"))
+    config = config_of(variant, dim=50, activation="gelu")
+    objective = objective_of(loss, 30, "batch") if muon else objective_of(loss)
+    lowered, full = (settings_of(objective, precision=name, muon=muon) for name in (precision, "fp32"))
     weights, _, _, *data = training_inputs(config, full, [4, 20, 1, 9, 2, 16, 11], batch_size=4)
 
     def compute(backend, weights, *data):
@@ -362,6 +416,32 @@ def test_gradients_of_one_head_on_many_tokens(agree, subject, variant, dim, long
         return {"loss": torch.tensor(loss, dtype=torch.float64), "dense": parts, "tables": tables}
 
     inputs = weights_of(config), *plan_of(lengths, config, batch_size=len(lengths))
+    agree(compute, *inputs, exactly=lambda *inputs: compute(*inputs, precision="fp32"))
+
+
+@pytest.mark.parametrize(
+    ("variant", "heads", "span", "longest"),
+    [
+        ("1-block", 3, None, 131),
+        ("pmixer-2024", 3, None, 38),
+        ("1-block", 1, 20, 151),
+        ("1-block", 7, None, 601),
+    ],
+)
+def test_attention_in_bf16(agree, subject, variant, heads, span, longest):
+    """Its products take features and tokens in pairs, so these come in odd numbers."""
+    if "bf16" not in subject.backend.precisions:
+        pytest.skip(f"the {subject.name} back end does not train in bf16")
+    config = config_of(
+        variant, dim=21, heads=heads, max_len=longest + 2, attention_span=span, activation="gelu"
+    )
+
+    def compute(backend, weights, *data, precision="bf16"):
+        team, make = LoneRank(0, 1), None if backend is subject.backend else Stepper
+        trained(backend, weights, config, settings_of(precision=precision, team=team), *data, make=make)
+        return team.gradients.dense.split([tensor.numel() for tensor in weights.dense(config)])
+
+    inputs = weights_of(config), *plan_of([longest, 3, 1, 17, 2, 32], config, batch_size=6)
     agree(compute, *inputs, exactly=lambda *inputs: compute(*inputs, precision="fp32"))
 
 

@@ -9,12 +9,15 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
 
+from sasrec_fast.kernels.gpu import tiles
+
 # The most that one program may use, in bytes.
-SHARED_MEMORY = {"sm_80": 166_912, "sm_89": 101_376, "sm_90": 232_448, "gfx942": 65_536}
+SHARED_MEMORY = {"sm_75": 65_536, "sm_80": 166_912, "sm_89": 101_376, "sm_90": 232_448, "gfx942": 65_536}
 
 
 class Launch(NamedTuple):
@@ -71,7 +74,8 @@ def standing_in(target: str) -> Iterator[list[Launch]]:
     before, driver.launches = drivers._active, []
     drivers.set_active(driver)
     try:
-        yield driver.launches
+        with mock.patch.object(tiles, "has_tensor_cores", lambda device: target != "sm_75"):
+            yield driver.launches
     finally:
         drivers.set_active(before)
 

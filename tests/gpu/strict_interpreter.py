@@ -8,6 +8,7 @@ one address, of which one writes, must both be atomic, or come from one program 
 This patches private names of Triton's. The planted bugs in the tests show whether it still holds.
 """
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -88,15 +89,17 @@ def _around(owner, name):
 
 
 @functools.cache
-def install() -> None:
-    _watch_memory()
+def install(watching: bool = True) -> None:
+    """Without `watching`, it only rounds as a GPU does: a full-size launch has too many accesses to keep."""
+    _watch_launches()
+    if watching:
+        _watch_memory()
     _round_as_hardware()
     _mend_control_flow()
+    _save_time()
 
 
-def _watch_memory():
-    builder_class = interpreter.InterpreterBuilder
-
+def _watch_launches():
     @_around(interpreter.GridExecutor, "__call__")
     def launch(original, executor, *arguments, **options):
         tensors = [each for each in (*arguments, *options.values()) if isinstance(each, torch.Tensor)]
@@ -107,6 +110,10 @@ def _watch_memory():
             _launches[-1].check_races()
         finally:
             _launches.pop()
+
+
+def _watch_memory():
+    builder_class = interpreter.InterpreterBuilder
 
     @_around(builder_class, "create_masked_load")
     def load(original, builder, pointers, mask, *rest):
@@ -186,3 +193,31 @@ def _mend_control_flow():
             return function.rewrite()(*arguments, **options)
         _launches[-1].patched.add(language)
         return original(function, *arguments, **options)
+
+
+def _save_time():
+    """Most of the interpreter's time goes into checks that only debug mode reads, and into making types."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    known, numpy_types = {}, {}
+
+    @_around(tl.block_type, "__init__")
+    def block_type(original, made, element, shape):
+        key = (element.name, *shape)
+        if key not in known:
+            original(made, element, shape)
+            known[key] = vars(made)
+        made.__dict__ = known[key]
+
+    @_around(tl.tensor, "__init__")
+    def tensor(original, made, handle, type):
+        if type.name not in known:
+            original(made, None, type)
+            known[type.name] = dict(vars(made))
+        vars(made).update(known[type.name], handle=handle)
+
+    @_around(interpreter, "_get_np_dtype")
+    def numpy_type(original, type):
+        if type.name not in numpy_types:
+            numpy_types[type.name] = original(type)
+        return numpy_types[type.name]

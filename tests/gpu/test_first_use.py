@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from sasrec_fast import Objective, SASRecConfig
 from sasrec_fast.errors import BackendError
 from sasrec_fast.kernels.gpu import layer_norm
-from sasrec_fast.kernels.gpu.launch import Run
+from sasrec_fast.kernels.gpu.fusion import Launch
+from sasrec_fast.kernels.gpu.tiles import OFFERS
 from sasrec_fast.ops.backend import Backend, FallbackWarning
 from sasrec_fast.ops.step import Stepper, StepSettings
 from sasrec_fast.ops.triton import backend as triton
@@ -20,7 +21,6 @@ from sasrec_fast.ops.triton import probes as triton_probes
 from sasrec_fast.ops.triton import step as triton_step
 from sasrec_fast.ops.triton.backend import TritonBackend
 from sasrec_fast.ops.triton.samples import Samples
-from sasrec_fast.ops.triton.schedule import Schedule
 from sasrec_fast.ops.weights import Affine
 from sasrec_fast.spec.config import AdamSettings
 
@@ -35,9 +35,9 @@ SETTINGS = StepSettings(objective=Objective(), adam=AdamSettings(eps=1e-3))
 def nothing_checked_yet(monkeypatch):
     monkeypatch.setattr(triton_probes, "LENGTHS", (5, 3))
     monkeypatch.setattr(triton_probes, "ITEMS", 20)
-    triton._passes.cache_clear()
+    triton._sound_tiles.cache_clear()
     yield
-    triton._passes.cache_clear()
+    triton._sound_tiles.cache_clear()
 
 
 def normed(backend, dim=6):
@@ -92,36 +92,95 @@ def test_a_small_clip_raises_no_false_alarm():
     assert isinstance(stepper, triton_step.TritonStepper)
 
 
-@pytest.mark.parametrize("items", range(3000, 3004))
+@pytest.mark.parametrize(("items", "choice"), [(3000, 0), (3001, 1), (3002, 2), (3003, 3), (9, 0)])
 @pytest.mark.parametrize(
     ("changes", "objective"),
     [
         ({}, Objective()),
         ({"dim": 15, "heads": 3, "blocks": 3, "tied_output": False}, Objective("gbce", 20)),
         ({"tied_output": False}, Objective("sampled-softmax", 64, sampling="in-batch", sharing="batch")),
+        ({"blocks": 4, "columns": {"type": 3}}, Objective("sampled-softmax", 512, sharing="sequence")),
     ],
 )
-def test_a_step_launches_only_variants_that_its_check_launched(monkeypatch, items, changes, objective):
+def test_a_step_launches_only_variants_that_its_check_launched(
+    monkeypatch, items, choice, changes, objective
+):
     launched = set()
 
     def specialised(name, value):
         if name.endswith("_ptr"):
             return value.dtype, value.data_ptr() % 16 == 0
-        return (value == 1, value % 16 == 0) if name.endswith("width") else type(value)
+        return (
+            value
+            if name.isupper()
+            else (value == 1, value % 16 == 0)
+            if name.endswith("width")
+            else type(value)
+        )
 
-    def note(run, kernel, grid, *arguments, TILE=None):
-        launched.add((kernel, TILE, *map(specialised, inspect.signature(kernel.fn).parameters, arguments)))
+    def note(launch):
+        names = inspect.signature(launch.kernel.fn).parameters
+        launched.add((launch.kernel, *map(specialised, names, launch.arguments)))
 
-    monkeypatch.setattr(Run, "launch", note)
-    config = SASRecConfig(items, max_len=7, **changes)
-    settings = StepSettings(objective=objective, adam=AdamSettings(lazy=True), precision="bf16")
+    monkeypatch.setattr(Launch, "start", note)
+    config, backend = (
+        SASRecConfig(items, max_len=7, **changes),
+        TritonBackend(tiles=dict.fromkeys(OFFERS, choice)),
+    )
+    adam = AdamSettings(lazy=items % 2 == 0, muon=5.0)
+    settings = StepSettings(objective=objective, adam=adam, precision="bf16")
     variant = triton_probes.StepVariant.of(config, settings, torch.device("cpu"))
-    variant.results(TritonBackend(), False, triton_probes.LENGTHS, triton_probes.ITEMS)
+    variant.results(backend, False, triton_probes.LENGTHS, triton_probes.ITEMS)
     checked = set(launched)
     samples = Samples(torch.float32, torch.float32, config.dim, 1, (7, 2, 4), items)
-    plan = samples.plan(2)
-    TritonBackend().stepper(samples.weights(config), config, settings, plan.windows.values).run(plan)
+    plan = samples.plan(2, config.columns)
+    backend.stepper(samples.weights(config), config, settings, plan.windows.values).run(plan)
     assert checked and launched == checked
+
+
+def test_a_fault_in_the_checks_own_reference_is_no_crash(monkeypatch):
+    """As on a device that has no float64."""
+    stock = Backend.layer_norm
+
+    def without_float64(backend, x, *rest):
+        if x.dtype == torch.float64:
+            raise TypeError("this device has no float64")
+        return stock(backend, x, *rest)
+
+    monkeypatch.setattr(Backend, "layer_norm", without_float64)
+    with pytest.raises(BackendError, match=r"PyTorch could not .* no float64"):
+        normed(BY_NAME)
+    with pytest.warns(FallbackWarning, match="no float64"):
+        assert torch.equal(normed(AUTO), normed(Backend()))
+
+
+def test_a_wrong_muon_is_found(monkeypatch):
+    monkeypatch.setattr("sasrec_fast.ops.triton.adam.ROUNDS", 3)
+    settings = replace(SETTINGS, adam=AdamSettings(muon=5.0), precision="bf16")
+    variant = triton_probes.StepVariant.of(replace(CONFIG, blocks=1), settings, torch.device("cpu"))
+    found, expected = (
+        variant.one_step(TritonBackend(), False, (3,), 9),
+        variant.one_step(Backend(), True, (3,), 9),
+    )
+    assert triton_probes.worst_error(found[:-1], expected[:-1]) < triton_probes.TOLERANCES["bf16"]
+    assert triton_probes.worst_error(found, expected) > triton_probes.TOLERANCES["bf16"]
+
+
+def test_a_miscompile_of_muons_large_tile_keeps_the_fused_step(monkeypatch):
+    def fault(variant, backend):
+        tile = OFFERS["muon"]["half"][backend.tiles.get("muon", 0)]
+        return "differs" if isinstance(variant, triton_probes.StepVariant) and tile.rows > 32 else None
+
+    monkeypatch.setattr(triton_probes, "fault_of", fault)
+    stepper, _ = trained(BY_NAME, replace(SETTINGS, adam=AdamSettings(muon=5.0), precision="bf16"))
+    assert stepper.bucket.space.tile("muon").rows == 32 and stepper.tuner is None
+
+
+def test_a_first_call_inside_a_capture_says_what_to_do(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    variant = triton_probes.Variant("ffn", torch.device("cuda"), torch.float32, torch.float32, 6)
+    with pytest.raises(BackendError, match="once before the capture"):
+        triton._sound_tiles(True, True, variant)
 
 
 def test_checks_leave_the_random_generator_alone():
@@ -156,21 +215,15 @@ def test_a_bad_step_trains_op_by_op(monkeypatch, precision, plant):
     torch.testing.assert_close(result, trained(Backend())[1], rtol=1e-4, atol=1e-5)
 
 
-def recorded(launches, device, skipping=None):
+def recorded(launches, device, skipping=False):
     """Does what a CUDA graph does: the same launches with the same arguments, and no Python in between."""
     calls = []
-    with (
-        mock.patch.object(Run, "launch", lambda *call, **constants: calls.append((call, constants))),
-        mock.patch.object(Schedule, "select", lambda *call: calls.append((call, None))),
-    ):
+    with mock.patch.object(Launch, "start", lambda launch: calls.append(launch)):
         launches()
 
     def replay():
-        for call, constants in calls:
-            if constants is not None:
-                Run.launch(*call, **constants)
-            elif skipping is None:
-                Schedule.select(*call)
+        for launch in calls[skipping:]:  # the first selects the step's batch
+            launch.start()
 
     return replay
 
@@ -180,6 +233,20 @@ def test_replayed_steps_train_as_plain_ones(monkeypatch):
     stepper, result = trained(BY_NAME)
     assert stepper.bucket.replay.__name__ == "replay"
     torch.testing.assert_close(result, trained(TritonBackend())[1], rtol=0, atol=0)
+
+
+def test_an_epoch_of_reordered_events_keeps_its_graph():
+    def two_epochs(backend):
+        samples = Samples(torch.float32, torch.float32, 6, 1, (5, 3), 20)
+        weights, plan = samples.weights(CONFIG), samples.plan(2)
+        events = plan.windows.values.clone()
+        stepper = backend.stepper(weights, CONFIG, SETTINGS, events)
+        losses, first = stepper.run(plan), getattr(stepper, "bucket", None)
+        losses += stepper.run(plan._replace(windows=plan.windows._replace(values=events.roll(1))))
+        assert getattr(stepper, "bucket", None) is first and torch.equal(plan.windows.values, events)
+        return losses
+
+    assert two_epochs(TritonBackend()) == pytest.approx(two_epochs(Backend()), rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def test_the_command_line_trains_as_on_the_torch_back_end(tmp_path):
     [
         ("bf16", 50, {}, Objective()),
         ("fp16", 10, {"padding": "zeroed", "wiring": "pre"}, Objective("bpr", 3, sharing="sequence")),
-        ("tf32", 70, {"wiring": "post", "blocks": 1}, Objective("softmax")),
+        ("tf32", 70, {"wiring": "post", "blocks": 1, "attention_span": 4}, Objective("softmax")),
         ("fp32", 10, {"padding": "constant", "scores": "cosine"}, Objective("sampled-softmax", 9)),
     ],
 )

@@ -4,6 +4,7 @@ On `triton` under the interpreter or on a GPU, and otherwise on `cpu`.
 """
 
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -38,7 +39,8 @@ def problem(case, backend, device, dropout, lengths=(5, 1, 3)):
         return model, [packed], list(model.parameters())
     if case == "causal_attention":
         leaves, offsets = learned(*[(tokens, 2, 4)] * 3), torch.tensor([0, *lengths]).cumsum(0).to(device)
-        return lambda *x: causal_attention(*x, dropout=dropout, backend=backend), [*leaves, offsets], leaves
+        attend = partial(causal_attention, dropout=dropout, span=3, backend=backend)
+        return lambda *x: attend(*x), [*leaves, offsets], leaves
     if case == "ffn":
         leaves = learned((tokens, 8), 8, 8, (12, 8), 12, (8, 12), 8)
         return lambda *x: ffn(*x, activation="gelu", dropout=dropout, backend=backend), leaves, leaves
@@ -79,6 +81,16 @@ def test_autocast_is_about_as_accurate_as_on_the_torch_back_end(place, case):
 
     exact = results(*problem(case, "torch", place[1], dropout=0.3))
     assert error(place[0]) <= 4 * error("torch")
+
+
+def test_one_tensor_may_be_given_several_times(place):
+    attend, (q, _, _, offsets), _ = problem("causal_attention", *place, dropout=0.0)
+
+    def function(x):
+        return attend(x, x, x, offsets)
+
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(results(compiled, [q], [q]), results(function, [q], [q]))
 
 
 def test_sizes_may_be_symbols_from_the_start(place):

@@ -134,7 +134,11 @@ void check_layers(const Batch& batch, In table) {
     return embed_op(call, embeddings, batch.items, {batch.positions}, 2, 1e-8f, RATE, 1);
   });
   check("layer norm", 1, 1, layers({{1, DIM}}), [](auto& call, auto& weights) { layer_norm_op(call, weights, 1e-8f); });
-  check("attention", 3, 1, {}, [&](auto& call, auto&) { attention_op(call, batch.offsets, batch.key_bias, HEADS, RATE, 2); });
+  for (const int span : {2, 7, INT32_MAX}) {  // with 1, two gradients are 0 and have no relative error
+    check("attention over " + std::to_string(span), 3, 1, {}, [&](auto& call, auto&) {
+      attention_op(call, batch.offsets, batch.key_bias, HEADS, span, RATE, 2);
+    });
+  }
   check("attention out", 2, 1, layers({{DIM, DIM}, {1, DIM}}), [](auto& call, auto& weights) {
     attention_out_op(call, weights, 1e-8f, RATE, 3);
   });
@@ -178,7 +182,7 @@ void check_step(const Batch& batch, Out table) {
   network.embeddings = parameters.embeddings(DIM, 1, 2, 1e-8f);
   network.blocks.push_back({parameters.layer(1, DIM), parameters.layer(DIM, 3 * DIM), parameters.layer(DIM, DIM), parameters.ffn(DIM)});
   network.final_norm = parameters.layer(1, DIM), network.final_eps = 1e-8f;
-  network.output = network.embeddings.items, network.tied = true, network.heads = HEADS;
+  network.output = network.embeddings.items, network.tied = true, network.heads = HEADS, network.span = 21;
   network.form = {Wiring::paper, true, true, 1e-8f}, network.dense_size = parameters.dense_size;
 
   const Tokens tokens(network.embeddings, batch.items, {batch.positions}, batch.row_ids, batch.offsets, batch.key_bias);
@@ -195,7 +199,7 @@ void check_step(const Batch& batch, Out table) {
 
   for (const bool lazy : {false, true}) {
     const Out dense = noise(network.dense_size);
-    const Adam adam({dense}, {true}, {MuonShape{}}, {table}, DIM, room<float>(2 * dense.size),
+    Adam adam({dense}, {true}, {MuonShape{}}, {table}, DIM, room<float>(2 * dense.size),
                     room<float>(2 * table.size), room<int32_t>(lazy * table.size / DIM),
                     {.9, .98, 1e-3, .1, .5, .91, lazy});
     for (const int step : {0, 5})
@@ -212,7 +216,7 @@ void check_ranking(const Batch& batch) {
   const auto items = room<int32_t>(SEQUENCES * 20), ranks = room<int32_t>(SEQUENCES);
   Ranker ranker{constant(users), {table.data, ITEMS + 1, DIM}, batch.seen_items, batch.seen_starts, batch.seen_ends, {}};
   ranker.top_k(20, {}, {}, room<float>(items.size), items, THREADS);
-  ranker.rank({batch.targets.data, SEQUENCES}, ranks, THREADS);
+  ranker.rank({batch.targets.data, SEQUENCES}, ranks, 0, {}, {}, THREADS);
   show("top k", items), show("ranks", ranks);
 
   const Table scored{table.data, ITEMS + 1, DIM};

@@ -43,6 +43,17 @@ def test_attention_is_torchs_on_each_sequence(backend):
 
 
 @BACKENDS
+@pytest.mark.parametrize("span", [1, 3, 9, 2**70])
+def test_a_span_is_a_banded_mask(backend, span):
+    inputs, places = qkv(), torch.arange(23)
+    sequence = torch.bucketize(places, OFFSETS, right=True)
+    visible = (sequence[:, None] == sequence).tril().triu(1 - min(span, 23))
+    expected = F.scaled_dot_product_attention(*(part.transpose(0, 1) for part in inputs), visible)
+    found = causal_attention(*inputs, OFFSETS, span=span, backend=backend)
+    assert_same_with_gradients(found, expected.transpose(0, 1), inputs)
+
+
+@BACKENDS
 def test_a_key_bias_of_log_p_stands_for_p_equal_keys(backend):
     inputs, key_bias = qkv(), torch.tensor([math.log(4)] + [0.0] * 22)
     copies = (torch.cat([part[:1]] * 3 + [part]) for part in inputs)
@@ -123,6 +134,8 @@ def test_one_graph_under_torch_compile(autocast, backend="torch"):
         (lambda q: causal_attention(q, q, q, torch.tensor([0, 9, 4, 23])), "rise from 0"),
         (lambda q: causal_attention(q, q, q, OFFSETS.float()), "must be integers"),
         (lambda q: causal_attention(q, q, q, OFFSETS, longest=16), "a sequence has 17"),
+        (lambda q: causal_attention(q, q, q, OFFSETS, span=0), "span must be at least 1"),
+        (lambda q: causal_attention(q, q, q, OFFSETS, span=2.5), "span must be a whole number"),
         (lambda q: causal_attention(q, q, q, OFFSETS, dropout=1.0), "below 1"),
         (lambda q: causal_attention(q, q, q, OFFSETS, key_bias=q[:, 0, 0]), "no gradient"),
         (lambda q: causal_attention(q, q, q, OFFSETS, backend="trition"), "Did you mean 'triton'"),

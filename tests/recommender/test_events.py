@@ -64,7 +64,7 @@ def test_types_are_found_shown_filtered_and_prepared(events, tmp_path):
         kept = CliRunner().invoke(main, f"inspect {source} --json --events purchase --events CART")
         assert json.loads(kept.stdout)["event_types"].keys() == {"purchase", "cart"}
     assert not type_counts(read_log(file, ReadOptions(event_col="none")))
-    with pytest.raises(InputError, match="Did you mean 'purchase'"):
+    with pytest.raises(InputError, match=r"has no event of the type .* Did you mean 'purchase'"):
         read_log(file, ReadOptions(events="purchse"))
     with pytest.raises(InputError, match="--event-col"):
         read_split(events.drop_columns("event"), split=SplitOptions(target_event="purchase"))

@@ -147,6 +147,11 @@ def test_the_command_adds_to_a_model_that_had_only_ids(model, tmp_path):
     assert json.loads(done.stdout) == {"added": 1, "items": len(model.items) + 1}
     assert "coffee-grinder" in Recommender.load(folder).similar("new", 3).items
 
+    model.save(other := tmp_path / "other")
+    refused = CliRunner().invoke(main, ["add-items", str(folder), str(file), "--out", str(other)])
+    assert refused.exit_code == 1 and "holds another model" in refused.output
+    assert "new" not in Recommender.load(other).items
+
 
 def test_vector_files(tmp_path):
     ids, matrix = ["7", "b"], np.array([[0.5, -1e-3], [2, 3]], np.float32)

@@ -130,6 +130,19 @@ def test_scaling_goes_on_past_a_case_that_runs_out_of_memory(shop):
     assert list(shop.rows("scaling-max-len")) == ["5", "10", "50"]
 
 
+def test_scaling_times_an_attention_span_on_the_length_axis_alone(shop, monkeypatch):
+    def measure(cell):
+        settings = cell.job.settings
+        seconds = settings.max_len * min(settings.max_len, settings.span) / 1e6
+        return {"status": "done", "seconds": seconds, "steps": 1, "memory": 1}
+
+    monkeypatch.setattr("sasrec_fast.studies.scaling.measure", measure)
+    shop.study("scaling", "--grid", "length=100,200", "--grid", "blocks=1,2", "--model", "span")
+    name, exponents = "SASRec, attention span 64", shop.rows("scaling-time-exponents")["length n"]
+    assert [float(exponents[model]) for model in ("SASRec", name)] == pytest.approx([2, 1])
+    assert name not in shop.rows("scaling-time-by-blocks")["1"]
+
+
 def test_a_search_resumes_and_its_winner_can_be_trained(shop, tmp_path):
     pytest.importorskip("optuna")
     shop.study("tune", "--trials", 2)
@@ -145,6 +158,7 @@ def test_a_search_resumes_and_its_winner_can_be_trained(shop, tmp_path):
     batch_size = max(trials.values(), key=lambda row: float(row["validation NDCG@10 (full)"]))["batch_size"]
     train = ["train", shop.data, "--config", shop.out / "tune.json", "--out", tmp_path / "model", "--json"]
     train += ["--batch-size", batch_size, "--epochs", 4, "--eval-every", 4, "--signals", "none"]
+    train += ["--precision", "fp32"]  # a study's, on any chip
     report = json.loads(CliRunner().invoke(main, list(map(str, train)), catch_exceptions=False).stdout)
     best = max(float(row["validation NDCG@10 (full)"]) for row in trials.values())
     assert report["validation"]["full"]["ndcg@10"] == pytest.approx(best, abs=1e-5)

@@ -31,21 +31,36 @@ def test_an_item_with_no_neighbour_keeps_its_random_row(dim, tied):
         assert (old != new).any(1).tolist() == [False] + [True] * 60 + [False] * 4
 
 
+def test_a_new_model_prefers_the_popular_one_of_two_like_items():
+    lists = [[1 + user % 30, 31 if user % 11 else 32] for user in range(660)]
+    torch.manual_seed(0)
+    network = SASRec(SASRecConfig(32, dim=16, scores="cosine", wiring="pre")).eval()
+    start_from_transitions(network, Counts.of(Histories.from_lists(lists), 32), 0, None)
+    states = network.final_norm(torch.randn(200, 16))
+    assert (states @ (network.items.weight[31] - network.items.weight[32])).mean() > 0.1
+
+
 def test_a_log_with_no_transition_gives_no_rows():
     assert not factorised(Counts.of(Histories.from_lists([[1], [2]]), 2), 4, seed=0).any()
 
 
 def test_every_rank_takes_the_first_ranks_rows():
-    class Second:
-        rank, size = 1, 2
+    sent = []
+
+    class Rank:
+        size = 2
+
+        def __init__(self, rank):
+            self.rank = rank
 
         def join(self, part):
-            assert not len(part)
-            return factorised(COUNTS, 8, seed=0).numpy().ravel()
+            sent.append(part.copy())
+            return np.concatenate(sent)
 
     first, second = (SASRec(SASRecConfig(64, dim=8)) for _ in range(2))
-    start_from_transitions(first, COUNTS, 0, None)
-    start_from_transitions(second, COUNTS, 1, Second())
+    start_from_transitions(first, COUNTS, 0, Rank(0))
+    start_from_transitions(second, COUNTS, 1, Rank(1))
+    assert not len(sent[1])
     assert torch.equal(first.items.weight[:61], second.items.weight[:61])
 
 

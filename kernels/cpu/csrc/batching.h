@@ -104,10 +104,15 @@ class Negatives {
 
   // Both of these turn random bits into items, in place.
   void from_pool(uint32_t* bits, Index size, Ids members) const {
-    for (Index i = 0; i < size; ++i) {
-      const int32_t item = pool[below(bits[i], uint32_t(pool.size))];
-      bits[i] = std::binary_search(members.data, members.data + members.size, item) ? 0 : uint32_t(item);
+    for (Index i = 0; i < size; ++i) bits[i] = uint32_t(pool[below(bits[i], uint32_t(pool.size))]);
+    if (!members.size) return;
+    // All of the binary searches advance together, with no branch to mispredict.
+    const Arena::Scope scope(Arena::of_thread());
+    Index* const found = Arena::of_thread().zeros<Index>(size);
+    for (Index left = members.size, half; (half = left / 2); left -= half) {
+      for (Index i = 0; i < size; ++i) found[i] += half * (members[found[i] + half] <= int32_t(bits[i]));
     }
+    for (Index i = 0; i < size; ++i) bits[i] *= members[found[i]] != int32_t(bits[i]);
   }
 
   void from_unseen(uint32_t* bits, Index size, Ids members) const {

@@ -12,6 +12,8 @@ namespace sasrec {
 // Written as assembly so that only these two instructions, and no code around them, need the extension.
 // Volatile, or the compiler takes them for harmless and may run them ahead of the test for that extension.
 struct Bf16Math {
+  static constexpr int STEP = 2;
+
   static ALWAYS_INLINE Floats add_product(Floats sum, Floats a, Floats b) {
     asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
@@ -29,6 +31,20 @@ struct Bf16Math {
     const Ints order = lane_numbers() * 0x10001 + (LANES << 16);
     return Floats(_mm512_permutexvar_epi16(__m512i(order), __m512i(narrow(first, second))));
   }
+
+  template <class Parts>
+  static ALWAYS_INLINE Floats join_rows(Parts parts) {
+    const Floats first = parts(0);
+    return pair_up(first, parts(1));
+  }
+
+  template <class Parts>
+  static ALWAYS_INLINE Floats join_vectors(Parts parts) {
+    const Floats first = parts(0);
+    return narrow(first, parts(1));
+  }
+
+  static Matrix along_rows(Arena& arena, Matrix x, int rows, int vectors);
 };
 
 // Pairs adjacent rows of `length` numbers.
@@ -37,9 +53,11 @@ inline Matrix pair_rows(Arena& arena, const float* data, Index stride, int rows,
   for (int row = 0; row < rows; row += 2) {
     const float* const first = data + row * stride;
     Floats* out = pairs[row / 2];
-    for_vectors(length, [&](Index i, int count) {
-      const Floats second = row + 1 < rows ? load_first(first + stride + i, count) : Floats{};
-      *out++ = Bf16Math::pair_up(load_first(first + i, count), second);
+    with_flag(row + 1 < rows, [&](auto both) __attribute__((always_inline)) {
+      for_vectors(length, [&](Index i, int count) __attribute__((always_inline)) {
+        *out++ = Bf16Math::pair_up(load_first(first + i, count),
+                                   both ? load_first(first + stride + i, count) : Floats{});
+      });
     });
   }
   return pairs;
@@ -61,7 +79,11 @@ inline Matrix pair_columns(Arena& arena, const float* data, Index stride, int ro
   return pairs;
 }
 
-// The two ways in are never inlined, so that a test can see that no other function has these instructions.
+inline Matrix Bf16Math::along_rows(Arena& arena, Matrix x, int rows, int vectors) {
+  return pair_columns(arena, x.floats(0), x.stride * LANES, rows, vectors * LANES);
+}
+
+// The ways in are never inlined, so that a test can see that no other function has these instructions.
 NEVER_INLINE void multiply_bf16(Arena& arena, Matrix out, Scalars a, Matrix b, Extent size, Start start) {
   const Arena::Scope scope(arena);
   const Scalars paired =
@@ -76,14 +98,6 @@ NEVER_INLINE void multiply_bf16(Arena& arena, Matrix out, Scalars a, Matrix b, E
     multiply_with<Bf16Math>(out.from(0, vector), paired, strip, {size.rows, (size.depth + 1) / 2, vectors},
                             own);
   });
-}
-
-NEVER_INLINE void add_dots_bf16(Arena& arena, float* out, Matrix a, int rows, Matrix b, int columns,
-                                int vectors) {
-  const Arena::Scope scope(arena);
-  const Matrix left = pair_columns(arena, a.floats(0), a.stride * LANES, rows, vectors * LANES);
-  const Matrix right = pair_columns(arena, b.floats(0), b.stride * LANES, columns, vectors * LANES);
-  add_dots_with<Bf16Math>({out, columns}, left, rows, right, columns, (vectors + 1) / 2);
 }
 
 }  // namespace sasrec

@@ -14,6 +14,7 @@
 
 #include "adam.h"
 #include "batching.h"
+#include "followers.h"
 #include "ops.h"
 #include "peak.h"
 #include "ranking.h"
@@ -157,9 +158,10 @@ class NamedLayers {
 
 void build_network(Network* self, const NetworkArgument& weights, const nb::kwargs& form) {
   const auto option = [&](const char* name, auto like) { return nb::cast<decltype(like)>(form[name]); };
-  const int dim = option("dim", 0), heads = option("heads", 0);
+  const int dim = option("dim", 0), heads = option("heads", 0), span = option("span", 0);
   const float eps = option("eps", 0.f);
   require(heads > 0 && dim % heads == 0, "heads");
+  require(span > 0, "the attention span");
   const auto& [items, output, tables, named] = weights;
   Network network{};
   std::vector<ColumnTable> columns;
@@ -187,7 +189,7 @@ void build_network(Network* self, const NetworkArgument& weights, const nb::kwar
   network.output = table_of(output, dim);
   require(items.size > 0 && output.size == items.size, "the item tables' sizes");
   network.zero_pads = option("zero_pads", true);
-  network.heads = heads;
+  network.heads = heads, network.span = span;
   network.form = ffn_form(option("wiring", std::string()), option("activation", std::string()),
                           option("residuals", true), eps);
   new (self) Network(std::move(network));
@@ -227,9 +229,8 @@ void bind_layer_ops(nb::module_& m) {
       unlocked);
   m.def(
       "attention",
-      [](const CallArgument& call, Weights, Ids offsets, In key_bias, int heads, double rate, int site) {
-        attention_op(unpack(call), offsets, key_bias, heads, rate, site);
-      },
+      [](const CallArgument& call, Weights, Ids offsets, In key_bias, int heads, int span, double rate,
+         int site) { attention_op(unpack(call), offsets, key_bias, heads, span, rate, site); },
       unlocked);
   m.def(
       "attention_out",
@@ -290,13 +291,16 @@ void bind_training(nb::module_& m) {
           "gradients",
           [](const Network& self, const PackedArgument& packed, const LossForm& form,
              const TargetsArgument& targets, const Rates& rates, int64_t key, bool bf16,
-             const GradientArgument& out, int threads) {
+             const GradientArgument& out, int threads, Adam* behind) {
             const Tokens batch = unpack(packed, self);
+            const SpareWork spare = [=] { return behind && behind->catch_up_some(); };
             const Objective objective = form.on(targets, batch.sequences, self.output.rows);
             const GradientTotals totals =
-                step_gradients(self, batch, objective, rates, key, bf16, unpack(out), threads);
+                step_gradients(self, batch, objective, rates, key, bf16, unpack(out), threads, spare);
             return std::pair(totals.loss, totals.rows);
           },
+          nb::arg("packed"), nb::arg("form"), nb::arg("targets"), nb::arg("rates"), nb::arg("key"),
+          nb::arg("bf16"), nb::arg("out"), nb::arg("threads"), nb::arg("behind").none() = nb::none(),
           unlocked)
       .def(
           "states",
@@ -336,12 +340,9 @@ void bind_training(nb::module_& m) {
           },
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>(),
           nb::keep_alive<1, 6>())
-      .def(
-          "apply",
-          [](const Adam& self, In dense, Ids rows, In values, double rate, int64_t step, int threads) {
-            return self.apply(dense, rows, values, rate, step, threads);
-          },
-          unlocked);
+      .def("apply", &Adam::apply, unlocked)
+      .def("catch_up", &Adam::catch_up, unlocked)
+      .def("settle", &Adam::settle, unlocked);
 }
 
 void bind_batches(nb::module_& m) {
@@ -416,6 +417,14 @@ MODULE(SASREC_MODULE) {
         signals(histories, tables).bonuses(direct, hidden, out, room, ends, items, values, threads);
       },
       unlocked);
+  m.def(
+      "followers",
+      [](Ids events, Bounds places, Ids before, Ids after, Bounds bounds, Ids nearness, In scales,
+         In discounts, Bounds room, Array<int32_t> lengths, Array<int32_t> followers, Out sums, int threads) {
+        FollowerCounter{events, places, before, after, bounds, nearness, scales, discounts}.strongest(
+            room, lengths, followers, sums, threads);
+      },
+      unlocked);
   m.def("sketch_size", [](Weights table, int dim) { return Sketch::size(Parameters(table).table(dim)); });
   m.def(
       "sketch",
@@ -424,7 +433,8 @@ MODULE(SASREC_MODULE) {
   m.def(
       "rank",
       [](In users, Weights table, int dim, const RaggedArgument& exclude, const ExtrasArgument& extras,
-         Ids targets, Array<int32_t> ranks,
-         int threads) { ranker(users, table, dim, exclude, extras).rank(targets, ranks, threads); },
+         Ids targets, Array<int32_t> ranks, Index k, Out scores, Array<int32_t> items, int threads) {
+        ranker(users, table, dim, exclude, extras).rank(targets, ranks, k, scores, items, threads);
+      },
       unlocked);
 }

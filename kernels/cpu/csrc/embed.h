@@ -13,9 +13,8 @@ struct Table {
 
   const float* operator[](Index row) const { return data + row * dim; }
 
-  void prefetch(Index row) const {
-    for (int f = 0; f < dim + 15; f += 16) __builtin_prefetch((*this)[row] + std::min(f, dim - 1));
-  }
+  void prefetch(Index row) const { prefetch_row((*this)[row], dim); }
+  void fetch(Index row) const { fetch_row((*this)[row], dim); }
 };
 
 // A small table that one of the events' columns indexes, such as their position.
@@ -65,14 +64,19 @@ class Embed {
   Matrix forward(const Tile& tile) {
     if (tile.purpose == Purpose::replay && !norm) return {};
     const int dim = layers.items.dim;
-    for (int t = 0; t < tile.tokens; ++t) layers.items.prefetch(items[t]);
+    for (int t = 0; t < tile.tokens; ++t) layers.items.fetch(items[t]);
+    for (int c = 0; c < lookup_count; ++c) {
+      for (int t = 0; t < tile.tokens; ++t) lookups[c].table.fetch(lookups[c].ids[t]);
+    }
     const Matrix x = tile.matrix(dim);
     // The first small table shares the items' transposition. A loop over them all in there is slower.
     const Lookup first = lookup_count ? lookups[0] : Lookup{};
-    tile.from_tokens(x, dim, [&](Index t, Index f, int count) {
-      const Floats added = first.table.data ? first.read(t, f, count) : Floats{};
-      return load_first(layers.items[items[t]] + f, count) * layers.scale + added;
-    });
+    tile.from_tokens(
+        x, dim,
+        [first, table = layers.items, ids = items, scale = layers.scale](Index t, Index f, int count) {
+          const Floats added = first.table.data ? first.read(t, f, count) : Floats{};
+          return load_first(table[ids[t]] + f, count) * scale + added;
+        });
     for (int c = 1; c < lookup_count; ++c) add_rows(tile, lookups[c], x);
     const Matrix y = norm.forward(tile, x);
     if (dropout) dropout.apply(tile, row_ids, dim, y, y);
@@ -82,10 +86,10 @@ class Embed {
   // Overwrites `flow`. Pads teach the tables nothing.
   void backward(const Tile& tile, Slot& slot, Matrix flow) const {
     const int dim = layers.items.dim;
-    for (int t = 0; t < tile.tokens; ++t) slot.table.prefetch(items[t]);
     if (dropout) dropout.apply(tile, row_ids, dim, flow, flow);
     norm.backward(tile, slot.dense, flow, flow);
     const Matrix by_token = tile.by_token(flow, dim);
+    for (int t = 0; t < tile.tokens; ++t) slot.table.fetch(items[t]);
     for (int t = 0; t < tile.tokens; ++t) {
       if (!items[t]) continue;
       Floats* const sums = slot.table[items[t]];

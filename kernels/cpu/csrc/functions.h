@@ -46,9 +46,12 @@ ALWAYS_INLINE ValueAndSlope gelu(Floats x) {
 }
 
 ALWAYS_INLINE Floats column_max(Matrix x, int rows) {
-  Floats even = x[0][0], odd = even;
-  for (int row = rows % 2; row < rows; row += 2) even = max(even, x[row][0]), odd = max(odd, x[row + 1][0]);
-  return max(even, odd);
+  Floats tops[4] = {x[0][0], x[0][0], x[0][0], x[0][0]};
+  for (int row = 1; row < rows % 4; ++row) tops[row] = x[row][0];
+  for (int row = rows % 4; row < rows; row += 4) {
+    UNROLL for (int i = 0; i < 4; ++i) tops[i] = max(tops[i], x[row + i][0]);
+  }
+  return max(max(tops[0], tops[1]), max(tops[2], tops[3]));
 }
 
 }  // namespace sasrec

@@ -32,9 +32,25 @@ struct Extent {
   int rows, depth, vectors;
 };
 
-// How one step of a product is taken. Bf16Math, in bf16.h, is the other kind.
+// How one step of a product is taken. Bf16Math, in bf16.h, is the other kind: its step covers two numbers.
 struct Fp32Math {
+  static constexpr int STEP = 1;
+
   static ALWAYS_INLINE Floats add_product(Floats sum, Floats a, Floats b) { return sum + a * b; }
+
+  // One vector of an operand, from parts(0), ..., parts(STEP - 1): adjacent rows where a product sums over
+  // rows, and adjacent vectors of one row where it sums along that.
+  template <class Parts>
+  static ALWAYS_INLINE Floats join_rows(Parts parts) {
+    return parts(0);
+  }
+  template <class Parts>
+  static ALWAYS_INLINE Floats join_vectors(Parts parts) {
+    return parts(0);
+  }
+
+  // A whole operand whose rows are summed along.
+  static Matrix along_rows(Arena&, Matrix x, int, int) { return x; }
 };
 
 // Register blocking: the rows that go with a block 1, 2, ... vectors wide.
@@ -73,6 +89,11 @@ ALWAYS_INLINE void for_rows(Rows rows, Body body) {
     asm volatile("" : "+r"(rows.data));
     body(r, rows.data);
   }
+}
+
+template <int ROWS>
+ALWAYS_INLINE void write_rows(Rows rows, const Floats* vectors) {
+  for_rows<ROWS>(rows, [&](int r, float* at) __attribute__((always_inline)) { store(at, vectors[r]); });
 }
 
 template <class Math, int ROWS, int VECTORS>
@@ -186,6 +207,38 @@ void add_dots_with(Rows out, Matrix a, int rows, Matrix b, int columns, int vect
       });
     }
   });
+}
+
+// out[r * columns + c] += a[r] . b[c], over the first `length` numbers. Past them a is zero, and b finite.
+template <class Math>
+NEVER_INLINE void add_row_products(Arena& arena, float* out, Matrix a, int rows, Matrix b, int columns,
+                                   int length) {
+  constexpr int STEP = Math::STEP;
+  const Arena::Scope scope(arena);
+  const int vectors = vectors_for(length), joined = int(divide_up(vectors, STEP));
+  const int whole = columns / LANES, done = whole * LANES;
+  const Rows sums(out, columns);
+  // Turning b over costs less than the sums across lanes that it saves, but only pays for whole vectors.
+  const Matrix turned = Matrix::take(arena, Index(joined) * LANES, odd_stride(whole));
+  for (int column = 0; column < whole; ++column) {
+    for (int v = 0; v < joined; ++v) {
+      const Floats* source = b[column * LANES] + v * STEP;
+      const int second = v * STEP + 1 < vectors;  // or the first again, which meets zeros
+      Floats block[LANES];
+      UNROLL for (int i = 0; i < LANES; ++i, source += b.stride) {
+        asm("" : "+r"(source));
+        block[i] = Math::join_vectors([=](int part) { return source[part * second]; });
+      }
+      transpose(block);
+      write_rows<LANES>(turned.from(v * LANES, column), block);
+    }
+  }
+  const Matrix left = Math::along_rows(arena, a, rows, vectors);
+  if (whole)
+    multiply_with<Math>(sums, left.scalars(), turned, {rows, int(divide_up(length, STEP)), whole},
+                        {nullptr, sums});
+  const Matrix rest = Math::along_rows(arena, b.from(done), columns - done, vectors);
+  add_dots_with<Math>(sums.from(0, whole), left, rows, rest, columns - done, joined);
 }
 
 }  // namespace sasrec

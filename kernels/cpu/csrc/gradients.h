@@ -38,10 +38,14 @@ class RowSums {
   const std::vector<int32_t>& touched() const { return rows; }
   Matrix entries() const { return sums; }
 
+  // Where rows have no places of their own, new ones are handed out in order, and need neither.
   void prefetch(int32_t row) const {
-    if (!whole()) return __builtin_prefetch(&cells[home(row)]);
-    for (int v = 0; v < sums.stride; v += 16 / LANES) __builtin_prefetch(sums[row] + v, 1);
+    if (whole()) prefetch_row(sums.floats(row), sums.stride * LANES);
   }
+  void fetch(int32_t row) const {
+    if (whole()) fetch_entry(row);
+  }
+  void fetch_entry(int32_t entry) const { fetch_row(sums.floats(entry), sums.stride * LANES); }
 
   Floats* operator[](int32_t row) {
     if (whole()) return sums[row];
@@ -57,7 +61,7 @@ class RowSums {
   }
 };
 
-struct Slot {
+struct alignas(64) Slot {
   Buffer storage;
   float* dense = nullptr;
   RowSums table;
@@ -78,13 +82,13 @@ struct GradientTotals {
 };
 
 class Gradients {
-  static constexpr Index MERGE_PIECE = 1 << 14;
+  static constexpr Index MERGE_PIECE = 1 << 12;
 
   std::vector<Slot> slots;
   std::vector<uint64_t> present;  // a bit for each row that any slot has
   std::vector<int32_t> rows_before;
-  Index table_rows = 0, part_rows = 0;
-  int dim = 0, parts = 0, used = 0;
+  RowParts parts;
+  int dim = 0, used = 0;
 
  public:
   // Kept between calls, like the arena.
@@ -93,33 +97,34 @@ class Gradients {
     return gradients;
   }
 
-  // Calls body(tile, slot) on every tile. touches(chunk) bounds the table rows that a chunk asks for.
+  // Calls body(chunk, slot) on every chunk. touches(chunk) bounds the table rows that it asks for.
   template <class Touches, class Body>
-  GradientTotals collect(const Schedule& schedule, int threads, Purpose purpose, const GradientArrays& out,
-                         Index rows, int width, Touches touches, Body body) {
-    table_rows = rows, dim = width, used = schedule.chunks();
-    part_rows = std::max<Index>(1, divide_up(rows, 64 * 4 * std::max(threads, 1))) * 64;
-    parts = int(divide_up(rows, part_rows));
+  GradientTotals collect(int chunks, int threads, const GradientArrays& out, Index rows, int width,
+                         Touches touches, Body body, const SpareWork& spare = {}) {
+    parts = RowParts(rows), dim = width, used = chunks;
     if (int(slots.size()) < used) slots.resize(used);
     present.assign(divide_up(rows, 64), 0);
-    parallel_for(used, threads, [&](Index chunk) {
-      Slot& slot = slots[chunk];
-      slot.dense = slot.storage.reserve<float>(out.dense.size);
-      std::fill_n(slot.dense, out.dense.size, 0.f);
-      slot.table.reset(rows, width, touches(int(chunk)));
-      slot.loss = 0;
-      schedule.visit_chunk(int(chunk), purpose, [&](Tile& tile) { body(tile, slot); });
-      announce_rows(slot);
-    });
+    parallel_for(
+        used, threads,
+        [&](Index chunk) {
+          Slot& slot = slots[chunk];
+          slot.dense = slot.storage.reserve<float>(out.dense.size);
+          std::fill_n(slot.dense, out.dense.size, 0.f);
+          slot.table.reset(rows, width, touches(int(chunk)));
+          slot.loss = 0;
+          body(int(chunk), slot);
+          announce_rows(slot);
+        },
+        spare);
     return add_up(out, threads);
   }
 
  private:
   void announce_rows(Slot& slot) {
     const std::vector<int32_t>& rows = slot.table.touched();
-    slot.part_starts.assign(parts + 2, 0);
+    slot.part_starts.assign(parts.count + 2, 0);
     slot.by_part.resize(rows.size());
-    const uint32_t size = uint32_t(part_rows);
+    const uint32_t size = uint32_t(parts.size);
     for (const int32_t row : rows) ++slot.part_starts[row / size + 2];
     std::partial_sum(slot.part_starts.begin(), slot.part_starts.end(), slot.part_starts.begin());
     for (size_t entry = 0; entry < rows.size(); ++entry) {
@@ -132,9 +137,9 @@ class Gradients {
     GradientTotals totals{0, 0};
     for (int s = 0; s < used; ++s) {
       totals.loss += slots[s].loss;
-      if (!slots[s].table.whole() || !table_rows) continue;
+      if (!slots[s].table.whole() || !parts.rows) continue;
       std::fill(present.begin(), present.end(), ~uint64_t(0));
-      present.back() >>= -table_rows & 63;
+      present.back() >>= -parts.rows & 63;
     }
     rows_before.resize(present.size() + 1);
     for (size_t word = 0; word < present.size(); ++word) {
@@ -143,11 +148,11 @@ class Gradients {
     totals.rows = rows_before.back();
     require(out.rows.size >= totals.rows && out.values.size >= totals.rows * dim,
             "no room for the table's gradient");
-    parallel_for(parts + divide_up(out.dense.size, MERGE_PIECE), threads, [&](Index task) {
-      if (task < parts)
+    parallel_for(parts.count + divide_up(out.dense.size, MERGE_PIECE), threads, [&](Index task) {
+      if (task < parts.count)
         add_up_rows(out, int(task));
       else
-        add_up_dense(out.dense, (task - parts) * MERGE_PIECE);
+        add_up_dense(out.dense, (task - parts.count) * MERGE_PIECE);
     });
     return totals;
   }
@@ -161,8 +166,12 @@ class Gradients {
   }
 
   void add_up_rows(const GradientArrays& out, int part) const {
-    const Index first = part * part_rows, last = std::min(table_rows, first + part_rows);
+    const Index first = parts.begin(part), last = parts.end(part);
     const Index begin = rows_before[first / 64], end = rows_before[divide_up(last, 64)];
+    for (int s = 0; s < used; ++s) {  // most lie in another core's cache
+      for (int i = slots[s].part_starts[part]; i < slots[s].part_starts[part + 1]; ++i)
+        slots[s].table.fetch_entry(slots[s].by_part[i]);
+    }
     for (Index word = first / 64, at = begin; at < end; ++word) {
       for (uint64_t bits = present[word]; bits; bits &= bits - 1)
         out.rows[at++] = int32_t(word * 64 + __builtin_ctzll(bits));

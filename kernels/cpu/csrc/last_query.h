@@ -28,8 +28,8 @@ inline void pool(Arena& arena, float* pooled, Matrix weights, int heads, Matrix 
 }
 
 // `last` has a token for each of the tile's sequences, and `queried` is its. `keyed` is the tile's.
-inline Matrix attend_last(const Tile& tile, const Tile& last, const Affine& qkv, int heads, Matrix queried,
-                          Matrix keyed, const float* key_bias) {
+inline Matrix attend_last(const Tile& tile, const Tile& last, const Affine& qkv, int heads, int span,
+                          Matrix queried, Matrix keyed, const float* key_bias) {
   const int dim = qkv.inputs, size = dim / heads;
   const Matrix q = last.matrix(dim), folded = last.matrix(heads * dim);
   linear_forward(last, qkv.rows(0, dim), q, queried);
@@ -42,7 +42,8 @@ inline Matrix attend_last(const Tile& tile, const Tile& last, const Affine& qkv,
   const float scale = LOG2_E / std::sqrt(float(size));
   for (int s = 0; s < tile.sequences; ++s) {
     const Arena::Scope scope(tile.arena);
-    const int from = tile.offsets[s], length = tile.offsets[s + 1] - from;
+    const int length = std::min(span, tile.offsets[s + 1] - tile.offsets[s]);
+    const int from = tile.offsets[s + 1] - length;
     const int first = from / LANES, vectors = vectors_for(from + length) - first;
     const Matrix weights = Matrix::take(tile.arena, heads, vectors), keys = keyed.from(0, first);
     const Index stride = folded.stride * LANES;

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "loss_terms.h"
-#include "scoring.h"
+#include "shared_rows.h"
 
 namespace sasrec {
 
@@ -31,18 +31,42 @@ struct Objective {
   }
 };
 
+// What the tiles of one chunk share. Negatives for a whole batch are gathered once here.
+struct Scoring {
+  const Objective& objective;
+  const ScoredTable target;
+  std::optional<SharedList> common;
+
+  Scoring(const Objective& wanted, Table table, RowSums& sums, int32_t first_row)
+      : objective(wanted), target{table, wanted.cosine, &sums, first_row} {
+    if (objective.sharing == Sharing::batch) common.emplace(list(0));
+  }
+  Scoring(const Scoring&) = delete;
+
+  SharedList list(Index row) const {
+    const bool softmax = objective.kind == LossKind::softmax;
+    return {Arena::of_thread(), target,  objective.negatives + row * objective.count,
+            objective.count,    softmax, objective.log_q};
+  }
+
+  // After the last tile.
+  void finish() const {
+    if (common) common->add_to_sums();
+  }
+};
+
 class Loss {
-  static constexpr int STRIP_VECTORS = 64 / LANES, BLOCK_ROWS = 96;
+  // A strip has a bit of one word for each of its tokens.
+  static constexpr int STRIP_VECTORS = 64 / LANES, BLOCK_ROWS = SharedRows::MOST;
   // The most exponentials that a strip keeps until its softmax is known. Past it they are recomputed.
   static constexpr Index MOST_KEPT = 1 << 22;
-  // The most numbers of a list's rows that are gathered once for all of its strips, and not for each.
-  static constexpr Index MOST_GATHERED = 1 << 18;
   // The most pairs of a token and a negative of its own that wait together for their rows' gradients.
   static constexpr int MOST_PAIRS = 1 << 16;
 
   const Tile& tile;
-  const Objective& objective;
-  const ScoredTable target;
+  const Scoring& scoring;
+  const Objective& objective = scoring.objective;
+  const ScoredTable& target = scoring.target;
   const int dim;
   const Ints* targets;
   Matrix states, states_by_token, dstates, dstates_by_token;
@@ -50,8 +74,7 @@ class Loss {
   double total = 0;
 
  public:
-  Loss(const Tile& owner, const Objective& wanted, Table table, RowSums& sums, int32_t first_row)
-      : tile(owner), objective(wanted), target{table, wanted.cosine, &sums, first_row}, dim(table.dim) {}
+  Loss(const Tile& owner, const Scoring& shared) : tile(owner), scoring(shared), dim(target.table.dim) {}
 
   // Adds the tile's loss to `sum`, and gives the gradient of `hidden` in new scratch.
   Matrix run(Matrix hidden, double& sum) {
@@ -60,9 +83,9 @@ class Loss {
     const int32_t* const target_ids = tile.gather(objective.targets);
     const bool few = objective.sharing == Sharing::position && objective.count <= 4;
     for (int t = 0; t < tile.tokens; ++t) {
-      prefetch(target_ids[t]);
+      fetch(target_ids[t]);
       for (int k = 0; few && k < objective.count; ++k)
-        prefetch(objective.negatives[Index(tile.sources[t]) * objective.count + k]);
+        fetch(objective.negatives[Index(tile.sources[t]) * objective.count + k]);
     }
     targets = reinterpret_cast<const Ints*>(target_ids);
     const Floats* const scales = scale_states(hidden);
@@ -139,9 +162,9 @@ class Loss {
 
   int tokens_in(int v) const { return std::min(LANES, tile.tokens - v * LANES); }
 
-  void prefetch(int32_t item) const {
-    target.table.prefetch(item);
-    target.sums->prefetch(target.first_row + item);
+  void fetch(int32_t item) const {
+    target.table.fetch(item);
+    target.sums->fetch(target.first_row + item);
   }
 
   void score_negatives() {
@@ -157,11 +180,13 @@ class Loss {
                       });
     } else if (objective.sharing == Sharing::sequence) {
       for (int s = 0; s < tile.sequences; ++s) {
-        const int32_t* const row = objective.negatives + Index(tile.sequence_ids[s]) * objective.count;
-        score_shared(row, tile.offsets[s], tile.offsets[s + 1]);
+        const Arena::Scope scope(tile.arena);
+        const SharedList list = scoring.list(tile.sequence_ids[s]);
+        score_shared(&list, tile.offsets[s], tile.offsets[s + 1]);
+        list.add_to_sums();
       }
     } else {
-      score_shared(objective.negatives, 0, tile.tokens);
+      score_shared(scoring.common ? &*scoring.common : nullptr, 0, tile.tokens);
     }
   }
 
@@ -202,31 +227,17 @@ class Loss {
   }
 
   // Tokens first..last against one list of negatives, or with no list, against the catalogue.
-  void score_shared(const int32_t* negatives, int first, int last) {
-    const Arena::Scope scope(tile.arena);
-    int count = int(target.table.rows - 1);
-    int32_t* ids = nullptr;
-    if (objective.sharing != Sharing::catalogue) {
-      ids = tile.arena.take<int32_t>(objective.count);
-      count = int(std::remove_copy(negatives, negatives + objective.count, ids, 0) - ids);
-      if (objective.seen) std::sort(ids, ids + count);
-    }
-    const int blocks = ids && Index(count) * dim <= MOST_GATHERED ? int(divide_up(count, BLOCK_ROWS)) : 0;
-    SharedRows* const gathered = blocks ? tile.arena.take<SharedRows>(blocks) : nullptr;
-    for (int b = 0, row = 0; b < blocks; ++b, row += BLOCK_ROWS)
-      new (gathered + b) SharedRows(tile, target, ids + row, std::min(BLOCK_ROWS, count - row), false);
-    const int first_vector = first / LANES;
+  void score_shared(const SharedList* list, int first, int last) {
+    const int first_vector = first / LANES, count = list ? list->count : int(target.table.rows - 1);
     for_even_pieces(vectors_for(last) - first_vector, STRIP_VECTORS, [&](int skipped, int vectors) {
       const int v = first_vector + skipped;
       const int from = std::max(first, v * LANES), to = std::min(last, (v + vectors) * LANES);
-      score_strip({ids, gathered, count, v, vectors, from, to});
+      score_strip({list, count, v, vectors, from, to});
     });
-    for (int b = 0; b < blocks; ++b) gathered[b].add_to_sums();
   }
 
   struct Strip {
-    const int32_t* ids;
-    SharedRows* gathered;
+    const SharedList* list;
     int count, vector, vectors, first, last;
   };
 
@@ -243,6 +254,7 @@ class Loss {
     // Copied out of the wide tile, so that the products find them close together.
     const Matrix own = Matrix::take(tile.arena, dim, vectors), down = Matrix::zeros(tile.arena, dim, vectors);
     for (int f = 0; f < dim; ++f) std::copy_n(states[f] + strip.vector, vectors, own[f]);
+    const uint64_t* const barred = strip.list ? barred_tokens(strip) : nullptr;
 
     // A softmax knows its gradients only once it has seen every block, so it makes a second pass.
     for (int pass = 0; pass <= int(softmax); ++pass) {
@@ -250,16 +262,18 @@ class Loss {
         const Arena::Scope block_scope(tile.arena);
         const int count = std::min(BLOCK_ROWS, strip.count - row);
         int32_t catalogue[BLOCK_ROWS];
-        if (!strip.ids) std::iota(catalogue, catalogue + count, row + 1);
-        const int32_t* const ids = strip.ids ? strip.ids + row : catalogue;
+        if (!strip.list) std::iota(catalogue, catalogue + count, row + 1);
+        const int32_t* const ids = strip.list ? strip.list->ids() + row : catalogue;
+        SharedRows* const gathered = strip.list ? strip.list->block_at(row) : nullptr;
         std::optional<SharedRows> passing;
-        SharedRows& rows = strip.gathered ? strip.gathered[row / BLOCK_ROWS]
-                                          : passing.emplace(tile, target, ids, count, !strip.ids);
+        SharedRows& rows =
+            gathered ? *gathered : passing.emplace(tile.arena, target, ids, count, !strip.list);
         const Matrix block = kept.from(keep ? row : 0);
         Floats* const shift = shifts[row / BLOCK_ROWS];
         if (!pass || !keep) {
-          rows.forward(block, own, vectors);
-          mask_block(strip, block, ids, count);
+          rows.forward(tile, block, own, vectors);
+          strip.list ? mask_list(strip, block, row, count, barred)
+                     : mask_catalogue(strip, block, row + 1, count);
         }
         for (int c = 0; c < vectors; ++c) {
           if (!pass) shift[c] = lanes[c].take(block.from(0, c), count);
@@ -267,7 +281,7 @@ class Loss {
           if (pass) lanes[c].correct(block.from(0, c), count, shift[c]);
         }
         if (pass != int(softmax)) continue;
-        rows.backward(block, down, vectors, states_by_token.from(origin), strip.first - origin,
+        rows.backward(tile, block, down, vectors, states_by_token.from(origin), strip.first - origin,
                       strip.last - strip.first);
         if (passing) passing->add_to_sums();
       }
@@ -278,40 +292,55 @@ class Loss {
     }
   }
 
-  // Turns scores into logits: less log Q, and -inf for targets and seen items. With those, `ids` are sorted.
-  void mask_block(const Strip& strip, Matrix block, const int32_t* ids, int count) const {
+  // Calls body(sequence of the batch, first token, last), counting from the strip's first vector.
+  template <class Body>
+  void for_sequences(const Strip& strip, Body body) const {
     const int origin = strip.vector * LANES;
-    if (strip.ids) {
-      const Ints* const own = targets + strip.vector;
-      const int vectors = strip.vectors;
-      for (int k = 0; k < count; ++k) {
-        const float correction = objective.log_q ? objective.log_q[ids[k]] : 0;
-        const int32_t item = ids[k];
-        for (int c = 0; c < vectors; ++c)
-          block[k][c] = own[c] != item ? block[k][c] - correction : splat(-INF);
-      }
-    } else {
-      for (int t = strip.first; t < strip.last; ++t) {
-        const uint32_t k = uint32_t(targets[t / LANES][t % LANES] - ids[0]);
-        if (k < uint32_t(count)) block.floats(k)[t - origin] = -INF;
-      }
-    }
-    if (!objective.seen) return;
     for (int s = sequence_of(strip.first); s < tile.sequences && tile.offsets[s] < strip.last; ++s) {
-      const int from = std::max(tile.offsets[s], strip.first), to = std::min(tile.offsets[s + 1], strip.last);
-      const int32_t* const end = objective.seen.end(tile.sequence_ids[s]);
-      const int32_t* item = std::lower_bound(objective.seen.begin(tile.sequence_ids[s]), end, ids[0]);
-      for (int k = 0; item < end && *item <= ids[count - 1]; ++item) {
-        if (strip.ids) {
-          while (ids[k] < *item) ++k;
-        } else {
-          k = std::max(*item, ids[0]) - ids[0];
-        }
-        for (int hit = k; hit < count && ids[hit] == *item; ++hit) {
-          std::fill(block.floats(hit) + from - origin, block.floats(hit) + to - origin, -INF);
-        }
+      body(tile.sequence_ids[s], std::max(tile.offsets[s], strip.first) - origin,
+           std::min(tile.offsets[s + 1], strip.last) - origin);
+    }
+  }
+
+  // For each row of the list, a bit for each token of the strip that has it as its target or has seen it.
+  const uint64_t* barred_tokens(const Strip& strip) const {
+    const SharedList list = *strip.list;
+    uint64_t* const marks = tile.arena.zeros<uint64_t>(list.count + 1);
+    for_sequences(strip, [&](int sequence, int from, int to) {
+      for (int t = from; t < to; ++t)
+        list.mark(marks, targets[strip.vector + t / LANES][t % LANES], uint64_t(1) << t);
+      if (!objective.seen) return;
+      const uint64_t tokens = ~uint64_t(0) >> (64 - (to - from)) << from;
+      std::for_each(objective.seen.begin(sequence), objective.seen.end(sequence),
+                    [&](int32_t item) { list.mark(marks, item, tokens); });
+    });
+    return marks + 1;
+  }
+
+  // These two turn a block's scores into logits, with -inf for targets and seen items.
+  static void mask_list(const Strip& strip, Matrix block, int row, int count, const uint64_t* barred) {
+    for (int c = 0; c < strip.vectors; ++c) {
+      const SharedList list = *strip.list;
+      for (int k = 0; k < count; ++k) {
+        block[k][c] = where(unsigned(barred[row + k] >> c * LANES), splat(-INF),
+                            block[k][c] + list.correction(row + k));
       }
     }
+  }
+
+  void mask_catalogue(const Strip& strip, Matrix block, int32_t first_item, int count) const {
+    const auto bar = [&](int32_t item, int from, int to) {
+      const uint32_t k = uint32_t(item) - uint32_t(first_item);
+      if (k < uint32_t(count)) std::fill(block.floats(k) + from, block.floats(k) + to, -INF);
+      return k < uint32_t(count);
+    };
+    for_sequences(strip, [&](int sequence, int from, int to) {
+      for (int t = from; t < to; ++t) bar(targets[strip.vector + t / LANES][t % LANES], t, t + 1);
+      if (!objective.seen) return;
+      const int32_t* const end = objective.seen.end(sequence);
+      const int32_t* item = std::lower_bound(objective.seen.begin(sequence), end, first_item);
+      while (item < end && bar(*item, from, to)) ++item;
+    });
   }
 };
 

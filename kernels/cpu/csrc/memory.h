@@ -34,6 +34,20 @@ inline void prefer_huge_pages([[maybe_unused]] const void* data, [[maybe_unused]
 #endif
 }
 
+// Every cache line that holds one of these numbers.
+ALWAYS_INLINE void prefetch_row(const float* row, Index size) {
+  for (Index i = 0; i < size; i += 16) prefetch(row + i);
+  prefetch(row + size - 1);
+}
+
+// The same by real loads, for many rows in a burst: a processor drops prefetches that it has no room for.
+ALWAYS_INLINE void fetch_row(const float* row, Index size) {
+  const volatile float* const numbers = row;
+  [[maybe_unused]] float unused;
+  for (Index i = 0; i < size; i += 16) unused = numbers[i];
+  unused = numbers[size - 1];
+}
+
 // Uninitialised storage, aligned to a cache line, that only grows.
 class Buffer {
   struct Free {

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "functions.h"
-#include "gemm.h"
+#include "tile.h"
 
 namespace sasrec {
 
@@ -16,31 +16,39 @@ struct MuonSettings {
 // A matrix with its shorter side in lanes, so that no product needs a transpose.
 class Orthogonaliser {
   Arena& arena = Arena::of_thread();
+  Tile tile;  // whose tokens are the plain matrix's rows
   const bool wide;
   const int rows, columns, length, width, vectors;
   Matrix x;
 
  public:
-  Orthogonaliser(int row_count, int column_count)
-      : wide(row_count < column_count),
+  Orthogonaliser(int row_count, int column_count, bool bf16)
+      : tile(arena, Purpose::inference, nullptr, row_count),
+        wide(row_count < column_count),
         rows(row_count),
         columns(column_count),
         length(std::max(rows, columns)),
         width(std::min(rows, columns)),
         vectors(vectors_for(width)),
-        x(Matrix::zeros(arena, length, odd_stride(vectors))) {}
+        x(Matrix::take(arena, length, odd_stride(vectors))) {
+    tile.bf16 = bf16;
+  }
 
-  // Calls body(the number's place in the plain matrix, its copy here).
-  template <class Body>
-  void for_numbers(Body body) const {
-    for (Index r = 0; r < rows; ++r) {
-      float* const first = wide ? x.floats(0) + r : x.floats(r);
-      if (wide) {
-        for (Index c = 0; c < columns; ++c) body(r * columns + c, first[c * x.stride * LANES]);
-      } else {
-        for (Index c = 0; c < columns; ++c) body(r * columns + c, first[c]);
-      }
-    }
+  // Both visit the plain matrix once: read(place, count) gives a vector, and write(place, count, vector).
+  template <class Read>
+  void fill(Read read) const {
+    const auto at = [&](Index r, Index c, int count) { return read(r * columns + c, count); };
+    if (wide) return tile.from_tokens(x, columns, at);
+    for (Index r = 0; r < rows; ++r)
+      for_vectors(columns, [&](Index c, int count) { x[r][c / LANES] = at(r, c, count); });
+  }
+
+  template <class Write>
+  void drain(Write write) const {
+    const auto at = [&](Index r, Index c, int count, Floats move) { write(r * columns + c, count, move); };
+    if (wide) return tile.to_tokens(x, columns, at);
+    for (Index r = 0; r < rows; ++r)
+      for_vectors(columns, [&](Index c, int count) { at(r, c, count, x[r][c / LANES]); });
   }
 
   void run(const MuonSettings& how) {
@@ -52,11 +60,11 @@ class Orthogonaliser {
     const Matrix gram = Matrix::take(arena, width, x.stride), factor = Matrix::take(arena, width, x.stride);
     Matrix next = Matrix::take(arena, length, x.stride);
     for (int round = 0; round < how.rounds; ++round, std::swap(x, next)) {
-      multiply_with<Fp32Math>(gram, x.scalars().transposed(), x, {width, length, vectors}, {});
-      multiply_with<Fp32Math>(factor, gram.scalars(), gram, {width, width, vectors}, {});
+      tile.multiply(gram, x.scalars().transposed(), x, {width, length, vectors});
+      tile.multiply(factor, gram.scalars(), gram, {width, width, vectors});
       for_all(width, [&](int r, int v) { factor[r][v] = b * gram[r][v] + c * factor[r][v]; });
       for (int r = 0; r < width; ++r) factor.floats(r)[r] += a;
-      multiply_with<Fp32Math>(next, x.scalars(), factor, {length, width, vectors}, {});
+      tile.multiply(next, x.scalars(), factor, {length, width, vectors});
     }
   }
 

@@ -24,7 +24,7 @@ struct Network {
   float final_eps;
   Table output;
   bool tied, zero_pads;
-  int heads;
+  int heads, span;
   FfnForm form;
   Index dense_size;
 
@@ -93,7 +93,7 @@ class Pass {
       const Norm after(form.wiring == Wiring::post ? layers.attention_norm : Affine{}, form.eps);
       new (blocks + b) Block{
           Qkv(layers.attention_norm, layers.qkv, form.wiring, form.eps),
-          Attention(net.heads, net.dim() / net.heads, dropout(0), row_ids, key_bias),
+          Attention(net.heads, net.dim() / net.heads, net.span, dropout(0), row_ids, key_bias),
           BranchEnd(layers.out, net.dim(), after, dropout(1), row_ids),
           Ffn(layers.ffn, form, dropout(2), dropout(3), row_ids),
       };
@@ -125,8 +125,8 @@ class Pass {
       Block& block = blocks[depth() - 1];
       block.qkv.select_inputs(tile, x);
       const Matrix queried = last_columns(last, block.qkv.queried);
-      x = attend_last(tile, last, network.blocks.back().qkv, network.heads, queried, block.qkv.keyed,
-                      key_bias);
+      x = attend_last(tile, last, network.blocks.back().qkv, network.heads, network.span, queried,
+                      block.qkv.keyed, key_bias);
       x = finish_block(last, block, x, last_columns(last, block.qkv.residual));
     } else {
       x = last_columns(last, x);

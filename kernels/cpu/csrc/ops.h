@@ -61,9 +61,11 @@ class Call {
     }
     gradients.dense.exactly(dense_size, "the flat gradient's size");
     const auto touches = [&](int chunk) { return schedule.tokens_in(chunk) * rows_a_token; };
-    const auto through = [&](const Tile& tile, Slot& slot) { body(tile, &slot); };
+    const auto through = [&](int chunk, Slot& slot) {
+      schedule.visit_chunk(chunk, Purpose::replay, [&](const Tile& tile) { body(tile, &slot); });
+    };
     return Gradients::of_thread()
-        .collect(schedule, threads, Purpose::replay, gradients, table_rows, dim, touches, through)
+        .collect(schedule.chunks(), threads, gradients, table_rows, dim, touches, through)
         .rows;
   }
 
@@ -170,13 +172,15 @@ inline void qkv_op(const Call& call, const std::vector<In>& weights, Wiring wiri
   });
 }
 
-inline void attention_op(const Call& call, Ids offsets, In key_bias, int heads, double rate, int site) {
+inline void attention_op(const Call& call, Ids offsets, In key_bias, int heads, int span, double rate,
+                         int site) {
   call.expect(3, 1, call.dim);
   require(heads > 0 && call.dim % heads == 0, "heads");
+  require(span > 0, "the attention span");
   const float* const bias = key_bias.optional(call.tokens, "key bias");
   const Dropout dropout = call.dropout(rate, site);
   call.run(Sequences(offsets, call.tokens), 0, 0, 0, [&](const Tile& tile, Slot* slot) {
-    Attention stage(heads, call.dim / heads, dropout, call.tile_row_ids(tile), tile.gather(bias));
+    Attention stage(heads, call.dim / heads, span, dropout, call.tile_row_ids(tile), tile.gather(bias));
     const Matrix y = stage.forward(tile, call.read(tile, call.inputs, 0, 3));
     if (slot)
       call.write(tile, stage.backward(tile, call.read(tile, call.upstream, 0)), 0, 3);
@@ -288,12 +292,16 @@ inline GradientTotals loss_op(In hidden, Table table, const Sequences& sequences
   const auto touches = [&](int chunk) {
     return objective.touches(schedule.tokens_in(chunk), schedule.sequences_in(chunk));
   };
-  const auto through = [&](const Tile& tile, Slot& slot) {
-    Loss loss(tile, objective, table, slot.table, 0);
-    tile.write(dhidden.data, loss.run(tile.read(hidden.data, table.dim), slot.loss), table.dim);
+  const auto through = [&](int chunk, Slot& slot) {
+    const Scoring scoring(objective, table, slot.table, 0);
+    schedule.visit_chunk(chunk, Purpose::training, [&](const Tile& tile) {
+      tile.write(dhidden.data, Loss(tile, scoring).run(tile.read(hidden.data, table.dim), slot.loss),
+                 table.dim);
+    });
+    scoring.finish();
   };
-  return Gradients::of_thread().collect(schedule, threads, Purpose::training, out, table.rows, table.dim,
-                                        touches, through);
+  return Gradients::of_thread().collect(schedule.chunks(), threads, out, table.rows, table.dim, touches,
+                                        through);
 }
 
 }  // namespace sasrec

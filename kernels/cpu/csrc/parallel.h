@@ -5,7 +5,12 @@
 #include <atomic>
 #include <chrono>
 #include <exception>
+#include <functional>
 #include <mutex>
+
+#if defined(_OPENMP)
+#include <omp.h>
+#endif
 
 #include "memory.h"
 
@@ -45,9 +50,14 @@ class Crowding {
   }
 };
 
-// Calls task(0), ..., task(count - 1), in order of starting, each with its thread's scratch to itself.
+// A few microseconds of other work, for a thread that would only wait. It says whether there is more.
+using SpareWork = std::function<bool()>;
+
+// Calls task(0), ..., task(count - 1), each with its thread's scratch to itself. They are dealt like cards,
+// so a task finds in its own core's cache what the same number left in the last loop. A thread that has run
+// out takes from the others.
 template <class Task>
-void parallel_for(Index count, int threads, Task task) {
+void parallel_for(Index count, int threads, Task task, [[maybe_unused]] const SpareWork& spare = {}) {
   const auto run = [&](Index index) {
     const FlushDenormals flush;
     const Arena::Scope scope(Arena::of_thread());
@@ -57,7 +67,14 @@ void parallel_for(Index count, int threads, Task task) {
   Crowding& crowding = Crowding::of_thread();
   const double start = count > 1 && threads > 1 && !forked ? Crowding::now() : 0;
   if (start && !crowding.resting(start)) {
-    std::atomic<Index> next{0};
+    struct alignas(64) Hand {
+      std::atomic<Index> next;
+    };
+    const int hands = int(std::min<Index>(threads, count));
+    const Arena::Scope scope(Arena::of_thread());
+    Hand* const dealt = Arena::of_thread().take<Hand>(hands);
+    for (int hand = 0; hand < hands; ++hand) new (dealt + hand) Hand{{hand}};
+    std::atomic<Index> unfinished{count};
     std::exception_ptr failure;
     std::mutex failure_lock;
     double working = 0;
@@ -65,12 +82,20 @@ void parallel_for(Index count, int threads, Task task) {
     {
       const double arrival = Crowding::now();
       try {
-        for (Index index; (index = next++) < count;) run(index);
+        for (int turn = 0; turn < hands; ++turn) {
+          std::atomic<Index>& next = dealt[(omp_get_thread_num() + turn) % hands].next;
+          for (Index index; next < count && (index = next.fetch_add(hands)) < count;) {
+            run(index);
+            if (spare) --unfinished;
+          }
+        }
       } catch (...) {
         const std::lock_guard<std::mutex> guard(failure_lock);
         failure = std::current_exception();
       }
       working += Crowding::now() - arrival;
+      const FlushDenormals flush;
+      for (bool more = bool(spare); more && unfinished;) more = spare();
     }
     crowding.record(start, working);
     if (failure) std::rethrow_exception(failure);
@@ -80,5 +105,18 @@ void parallel_for(Index count, int threads, Task task) {
   (void)threads;
   for (Index index = 0; index < count; ++index) run(index);
 }
+
+// The item tables' rows, cut into tasks. Every loop over a step's rows cuts them alike, so that a row stays
+// with one core. A part is whole words of a bitmap, and no result depends on the number of threads.
+struct RowParts {
+  Index rows = 0, size = 64, count = 0;
+
+  RowParts() = default;
+  explicit RowParts(Index all)
+      : rows(all), size(std::max<Index>(1, divide_up(all, 64 * 48)) * 64), count(divide_up(all, size)) {}
+
+  Index begin(Index part) const { return part * size; }
+  Index end(Index part) const { return std::min(rows, (part + 1) * size); }
+};
 
 }  // namespace sasrec

@@ -42,6 +42,39 @@ class Best {
   int k, size = 0;
 };
 
+// The best items for each of a tile's users.
+class Leaders {
+  const Tile& tile;
+  const bool* allowed;
+  Best* const best = tile.arena.take<Best>(tile.tokens);
+  Floats* const bars = tile.arena.take<Floats>(tile.vectors);
+
+ public:
+  Leaders(const Tile& users, int k, const bool* allowed_items) : tile(users), allowed(allowed_items) {
+    for (int t = 0; t < tile.vectors * LANES; ++t) bars[t / LANES][t % LANES] = t < tile.tokens ? -INF : INF;
+    for (int t = 0; t < tile.tokens; ++t) new (best + t) Best(tile.arena.take<Best::Entry>(k), k);
+  }
+
+  // The scores of the items from `first` on, for vector v of the users.
+  void offer(int v, Matrix column, int32_t first, int rows) const {
+    for (int row = 0; row < rows; ++row) {
+      const Floats bar = bars[v];
+      unsigned lanes = 0;
+      while (row < rows && !(lanes = lanes_above(column[row][0], bar))) ++row;
+      if (!lanes || (allowed && !allowed[first + row])) continue;
+      for (; lanes; lanes &= lanes - 1) {
+        const int lane = __builtin_ctz(lanes);
+        bars[v][lane] = best[v * LANES + lane].offer(column.floats(row)[lane], first + row);
+      }
+    }
+  }
+
+  void write(Index k, Out scores, Array<int32_t> items) const {
+    for (int t = 0; t < tile.tokens; ++t)
+      best[t].write(&scores[tile.sources[t] * k], &items[tile.sources[t] * k], k);
+  }
+};
+
 // What is added to the dot products: a bias for each item, and then each user's bonuses for a few items.
 struct Extras {
   In bias;
@@ -93,11 +126,9 @@ class Ranker {
   // A sketch of the table, if there is one, changes no result.
   void top_k(Index k, Array<const bool> allowed_items, Ids sketch, Out scores, Array<int32_t> items,
              int threads) const {
-    require(k >= 0 && k < INT32_MAX && scores.size == count * k && items.size == scores.size,
-            "top-k's results");
+    const int kept = checked_size(k, scores, items);
     const bool* const allowed = allowed_items.optional(table.rows, "allowed items");
     const int32_t* const drawn = sketch.optional(Sketch::size(table), "the sketch's size");
-    const int kept = int(std::min(k, table.rows));
     if (!kept) return;
     if (count < FEWEST_USERS) {
       return parallel_for(count, threads, [&](Index user) {
@@ -105,27 +136,15 @@ class Ranker {
       });
     }
     for_tiles(threads, [&](const Tile& tile, Matrix states) {
-      Best* const best = tile.arena.take<Best>(tile.tokens);
-      Floats* const bars = tile.arena.take<Floats>(tile.vectors);
-      for (int t = 0; t < tile.vectors * LANES; ++t)
-        bars[t / LANES][t % LANES] = t < tile.tokens ? -INF : INF;
-      for (int t = 0; t < tile.tokens; ++t) new (best + t) Best(tile.arena.take<Best::Entry>(kept), kept);
-      for_columns(tile, states, [&](int v, Matrix column, int32_t first, int rows) {
-        for (int row = 0; row < rows; ++row) {
-          unsigned lanes = lanes_above(column[row][0], bars[v]);
-          if (__builtin_expect(!lanes, 1) || (allowed && !allowed[first + row])) continue;
-          for (; lanes; lanes &= lanes - 1) {
-            const int lane = __builtin_ctz(lanes);
-            bars[v][lane] = best[v * LANES + lane].offer(column.floats(row)[lane], first + row);
-          }
-        }
-      });
-      for (int t = 0; t < tile.tokens; ++t)
-        best[t].write(&scores[tile.sources[t] * k], &items[tile.sources[t] * k], k);
+      const Leaders leaders(tile, kept, allowed);
+      for_columns(tile, states, [&](auto... column) { leaders.offer(column...); });
+      leaders.write(k, scores, items);
     });
   }
 
-  void rank(Ids targets, Array<int32_t> ranks, int threads) const {
+  // The top k, which may be none, come from the same scores.
+  void rank(Ids targets, Array<int32_t> ranks, Index k, Out scores, Array<int32_t> items, int threads) const {
+    const int kept = checked_size(k, scores, items);
     check_ids(targets.exactly(count, "targets"), count, table.rows, "a target is out of range");
     ranks.exactly(count, "ranks");
     for_tiles(threads, [&](const Tile& tile, Matrix states) {
@@ -148,11 +167,14 @@ class Ranker {
         own[t / LANES][t % LANES] = score;
       }
       Ints* const ahead = tile.arena.zeros<Ints>(tile.vectors);
-      for_columns(tile, states, [&](int v, Matrix column, int32_t, int size) {
+      const Leaders leaders(tile, kept, nullptr);
+      for_columns(tile, states, [&](int v, Matrix column, int32_t first, int size) {
         Ints found = ahead[v];
         for (int row = 0; row < size; ++row) found = column[row][0] >= own[v] ? found + 1 : found;
         ahead[v] = found;
+        if (kept) leaders.offer(v, column, first, size);
       });
+      if (kept) leaders.write(k, scores, items);
       for (int t = 0; t < tile.tokens; ++t) {
         const int user = tile.sources[t];
         const bool excluded =
@@ -165,6 +187,13 @@ class Ranker {
   }
 
  private:
+  // How many items each user's list can have.
+  int checked_size(Index k, Out scores, Array<int32_t> items) const {
+    require(k >= 0 && k < INT32_MAX && scores.size == count * k && items.size == scores.size,
+            "top-k's results");
+    return int(std::min(k, table.rows));
+  }
+
   template <class Body>
   void for_tiles(int threads, Body body) const {
     const Index size =

@@ -10,28 +10,33 @@
 
 namespace sasrec {
 
-class Schedule {
-  // About what keeps a tile's activations in the second-level cache, and the least that is worth a thread.
-  static constexpr int TILE_TOKENS = 208, FEWEST_TOKENS = 32;
+// About what keeps a tile's activations in the second-level cache, and the least that is worth a thread.
+constexpr int TILE_TOKENS = 208, FEWEST_TOKENS = 32;
 
-  const int32_t* offsets;
+class Schedule {
+  // The most tokens that share a tile, where that spares a tile of leftovers.
+  static constexpr int MOST_TOKENS = TILE_TOKENS + 48;
+
+  Sequences sequences;
+  double pair_cost;
+  int span;
   std::vector<int> order, tile_starts{0}, chunk_starts{0};
   std::vector<Index> tokens_before{0};
   std::vector<double> cost_before{0};
 
  public:
-  // `pair_cost` is the cost of one query meeting one key, over that of a token.
-  Schedule(const Sequences& sequences, int threads, double pair_cost, bool large_slots = false)
-      : offsets(sequences.offsets) {
-    threads = std::max(threads, 1);
-    fill_tiles(sequences, threads, pair_cost);
-    const int each = tiles() / threads;
-    if (large_slots || each < 6)
-      cut_chunks(threads, {1});
-    else if (each < 16)
-      cut_chunks(threads, {.8, .2});
-    else
-      cut_chunks(threads, {.7, .2, .07, .03});
+  // `pairs` is the cost of one query meeting one key, over that of a token. A query meets up to `most_keys`.
+  Schedule(const Sequences& batch, int threads, double pairs, bool large_slots = false,
+           int most_keys = INT32_MAX)
+      : sequences(batch), pair_cost(pairs), span(most_keys) {
+    threads = int(std::clamp<Index>(divide_up(sequences.tokens, FEWEST_TOKENS), 1, std::max(threads, 1)));
+    order.reserve(sequences.count);
+    if (sequences.tokens / threads < 16 * TILE_TOKENS) {
+      share_sequences(threads);
+    } else {
+      fill_tiles(0, sequences.count);
+      large_slots ? cut_chunks(threads, {1}) : cut_chunks(threads, {.7, .2, .07, .03});
+    }
   }
 
   int tiles() const { return int(tile_starts.size()) - 1; }
@@ -47,7 +52,7 @@ class Schedule {
   void visit_tile(int index, Purpose purpose, Body body) const {
     Arena& arena = Arena::of_thread();
     const Arena::Scope scope(arena);
-    Tile tile(arena, purpose, offsets, &order[tile_starts[index]],
+    Tile tile(arena, purpose, sequences.offsets, &order[tile_starts[index]],
               tile_starts[index + 1] - tile_starts[index]);
     body(tile);
   }
@@ -65,46 +70,60 @@ class Schedule {
   }
 
  private:
+  double cost(int s) const {
+    const double length = sequences.length(s), seen = std::min<double>(length, span);
+    return length + seen * (length - (seen - 1) / 2) * pair_cost;
+  }
+
+  // One chunk for each thread. With few tiles, whole ones would be too coarse to share evenly.
+  void share_sequences(int threads) {
+    double left = 0;
+    for (int s = 0; s < sequences.count; ++s) left += cost(s);
+    for (int first = 0, last = 0; first < sequences.count; first = last, --threads) {
+      const double wanted = threads > 1 ? left / threads : INF;
+      double own = cost(last++);
+      while (last < sequences.count && own + cost(last) / 2 < wanted) own += cost(last++);
+      left -= own;
+      fill_tiles(first, last);
+      if (tiles() > chunk_starts.back()) chunk_starts.push_back(tiles());
+    }
+  }
+
   // Best fit, longest first: tiles come out full, so few lanes idle, and the cheap ones come last.
-  void fill_tiles(const Sequences& sequences, int threads, double pair_cost) {
-    const Index wanted = divide_up(std::max(sequences.tokens, 1), Index(threads) * TILE_TOKENS) * threads;
-    const int capacity = std::max(FEWEST_TOKENS, vectors_for(divide_up(sequences.tokens, wanted)) * LANES);
-    // For each length up to the capacity, a list of the sequences still waiting. Longer ones lead a tile
-    // each.
-    std::vector<int> waiting(capacity + 1, -1), next(sequences.count), longer;
-    for (int s = sequences.count - 1; s >= 0; --s) {
+  void fill_tiles(int first, int last) {
+    // For each length up to a tile's, a list of the sequences still waiting. Longer ones lead a tile each.
+    std::vector<int> waiting(TILE_TOKENS + 1, -1), next(last - first), longer;
+    for (int s = last - 1; s >= first; --s) {
       const int length = sequences.length(s);
-      if (length > capacity)
+      if (length > TILE_TOKENS)
         longer.push_back(s);
       else if (length)
-        next[s] = std::exchange(waiting[length], s);
+        next[s - first] = std::exchange(waiting[length], s);
     }
     std::sort(longer.begin(), longer.end(), [&](int a, int b) {
       return std::pair(sequences.length(a), a) < std::pair(sequences.length(b), b);
     });
-    order.reserve(sequences.count);
-    for (int longest = capacity; tokens_before.back() < sequences.tokens;) {
-      Index tokens = 0, room = capacity;
-      double pairs = 0;
-      const auto add = [&](int s) {
-        const Index length = sequences.length(s);
-        order.push_back(s), tokens += length, room -= length, pairs += length * (length + 1) / 2.;
-      };
-      if (!longer.empty()) {
-        room = Index(vectors_for(sequences.length(longer.back()))) * LANES;
-        add(longer.back());
-        longer.pop_back();
-      }
+    int longest = TILE_TOKENS;
+    for (Index left = sequences.offsets[last] - sequences.offsets[first]; left;) {
       while (longest && waiting[longest] < 0) --longest;
+      const Index even = left <= MOST_TOKENS ? left : divide_up(left, divide_up(left, TILE_TOKENS));
+      const Index wanted = longer.empty() ? std::max<Index>(even, longest) : sequences.length(longer.back());
+      Index tokens = 0, room = Index(vectors_for(wanted)) * LANES;
+      double own = 0;
+      const auto add = [&](int s) {
+        order.push_back(s), tokens += sequences.length(s), room -= sequences.length(s), own += cost(s);
+      };
+      if (!longer.empty()) add(longer.back()), longer.pop_back();
       for (Index length = std::min<Index>(longest, room); length; length = std::min(length, room)) {
         if (waiting[length] < 0)
           --length;
         else
-          add(std::exchange(waiting[length], next[waiting[length]]));
+          add(std::exchange(waiting[length], next[waiting[length] - first]));
       }
+      left -= tokens;
       tile_starts.push_back(int(order.size()));
       tokens_before.push_back(tokens_before.back() + tokens);
-      cost_before.push_back(cost_before.back() + tokens + pairs * pair_cost);
+      cost_before.push_back(cost_before.back() + own);
     }
   }
 

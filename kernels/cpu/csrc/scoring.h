@@ -1,5 +1,5 @@
-// Scores of states against rows of the item table, and their gradients, in two shapes: rows of each token's
-// own (gathers and dot products), and rows that many tokens share (matrix products).
+// Scores of states against rows of the item table that are each token's own, and their gradients: gathers and
+// dot products.
 #pragma once
 
 #include "embed.h"
@@ -156,83 +156,6 @@ class OwnRows {
       }
     });
     return sum_each(sums);
-  }
-};
-
-// A block of rows that one or more strips of tokens share.
-class SharedRows {
-  static constexpr int AHEAD = 6;  // rows
-
-  const Tile& tile;
-  const ScoredTable& target;
-  const int32_t* ids;
-  int count;
-  bool in_place, has_gradient = false;
-  Matrix copies, drows;
-  float* inverse_norms = nullptr;
-  Scalars rows;
-
- public:
-  // `consecutive` ids are read where they lie, and their sums, which must be `whole`, are written in place.
-  SharedRows(const Tile& owner, const ScoredTable& scored, const int32_t* row_ids, int size, bool consecutive)
-      : tile(owner), target(scored), ids(row_ids), count(size), in_place(consecutive && !scored.cosine) {
-    const Table table = target.table;
-    rows = {table[ids[0]], table.dim, 1};
-    if (in_place) return;
-    copies = Matrix::take(tile.arena, count, vectors_for(table.dim));
-    drows = Matrix::take(tile.arena, count, copies.stride);
-    rows = copies.scalars();
-    for (int k = 0; k < count; ++k) {
-      if (k + AHEAD < count) table.prefetch(ids[k + AHEAD]);
-      for_vectors(table.dim,
-                  [&](Index f, int n) { copies[k][f / LANES] = load_first(table[ids[k]] + f, n); });
-    }
-    if (!target.cosine) return;
-    inverse_norms = row_dots(copies, copies);
-    for (int k = 0; k < count; k += LANES) store(inverse_norms + k, inverse_norm(load(inverse_norms + k)));
-    for (int k = 0; k < count; ++k) {
-      for (int v = 0; v < copies.stride; ++v) copies[k][v] *= inverse_norms[k];
-    }
-  }
-
-  // `states` is [feature][token] and `scores` [row][token], both from the strip's first vector.
-  void forward(Matrix scores, Matrix states, int vectors) const {
-    tile.multiply(scores, rows, states, {count, target.table.dim, vectors});
-  }
-
-  // Adds to `dstates` [feature][token]. Only tokens first..first + tokens of the strip have gradients.
-  void backward(Matrix dscores, Matrix dstates, int vectors, Matrix states_by_token, int first, int tokens) {
-    tile.multiply(dstates, rows.transposed(), dscores, {target.table.dim, count, vectors},
-                  {nullptr, dstates});
-    if (in_place) drows = target.sums->entries().from(target.first_row + ids[0]);
-    const Start start{nullptr, in_place || has_gradient ? drows : Matrix{}};
-    tile.multiply(drows, dscores.scalars().from(0, first), states_by_token.from(first),
-                  {count, tokens, int(states_by_token.stride)}, start);
-    has_gradient = true;
-  }
-
-  // After the last strip's backward.
-  void add_to_sums() const {
-    if (in_place || !has_gradient) return;
-    const float* const along = target.cosine ? row_dots(drows, copies) : nullptr;
-    for (int k = 0; k < count; ++k) {
-      if (k + AHEAD < count) target.sums->prefetch(target.first_row + ids[k + AHEAD]);
-      Floats* const sum = (*target.sums)[target.first_row + ids[k]];
-      for (int v = 0; v < drows.stride; ++v) {
-        sum[v] += along ? (drows[k][v] - copies[k][v] * along[k]) * inverse_norms[k] : drows[k][v];
-      }
-    }
-  }
-
- private:
-  float* row_dots(Matrix a, Matrix b) const {
-    float* const dots = tile.arena.zeros<float>(count + LANES);
-    add_lane_sums(dots, count, [&](Index k) {
-      Floats sum = {};
-      for (int v = 0; v < a.stride; ++v) sum += a[k][v] * b[k][v];
-      return sum;
-    });
-    return dots;
   }
 };
 

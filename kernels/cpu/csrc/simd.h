@@ -74,6 +74,56 @@ ALWAYS_INLINE void store_first(float* p, Floats x, int count) {
 #endif
 }
 
+// The lanes from `skipped` on, which is 0 to LANES - 1, with the first of them at p.
+ALWAYS_INLINE Floats load_last(const float* p, int skipped) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_loadu_ps(__mmask16(0xFFFF << skipped), p - skipped);
+#elif defined(__AVX2__)
+  return _mm256_maskload_ps(p - skipped, __m256i(lane_numbers() >= skipped));
+#else
+  if (!skipped) return load(p);
+  return Floats{0, skipped < 2 ? p[0] : 0, skipped < 3 ? p[2 - skipped] : 0, p[3 - skipped]};
+#endif
+}
+
+ALWAYS_INLINE void store_last(float* p, Floats x, int skipped) {
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(p - skipped, __mmask16(0xFFFF << skipped), x);
+#else
+  if (!skipped) return store(p, x);
+  for (int lane = skipped; lane < LANES; ++lane) p[lane - skipped] = x[lane];
+#endif
+}
+
+// GCC takes a loop of bare prefetches for one with no effect, and deletes it.
+ALWAYS_INLINE void prefetch(const void* address) {
+  __builtin_prefetch(address);
+  asm volatile("");
+}
+
+// a * b + c, rounded the same way wherever it is written. The compiler fuses plain arithmetic as it likes.
+ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__FP_FAST_FMAF) || defined(__aarch64__)
+  UNROLL for (int lane = 0; lane < LANES; ++lane) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
+// a in the lanes whose bit is set, and b in the others.
+ALWAYS_INLINE Floats where(unsigned lanes, Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_mask_blend_ps(__mmask16(lanes), b, a);
+#else
+  return (Words(1 << lane_numbers()) & lanes) != 0 ? a : b;
+#endif
+}
+
 // b where either is NaN, as x86 has it.
 ALWAYS_INLINE Floats max(Floats a, Floats b) {
 #if defined(__AVX512F__)
@@ -93,6 +143,16 @@ ALWAYS_INLINE Floats sqrt(Floats x) {
 #else
   UNROLL for (int lane = 0; lane < LANES; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
   return x;
+#endif
+}
+
+// The root of a finite x, to a rounding. It leaves the divider, which is slow, free for a division beside it.
+ALWAYS_INLINE Floats quick_sqrt(Floats x) {
+#if defined(__AVX512F__)
+  const Floats inverse = _mm512_maskz_rsqrt14_ps(0xFFFF, max(splat(0x1p-126f), x)), root = x * inverse;
+  return multiply_add(multiply_add(-root, root, x), inverse * .5f, root);
+#else
+  return sqrt(x);
 #endif
 }
 
@@ -216,6 +276,12 @@ ALWAYS_INLINE void for_strips(int n, Body body) {
   }
   for (; first + 2 <= n; first += 2) body(first, std::integral_constant<int, 2>{});
   if (first < n) body(first, std::integral_constant<int, 1>{});
+}
+
+// Calls body(flag) with the flag as a compile-time constant, which keeps it out of the body's loops.
+template <class Body>
+ALWAYS_INLINE void with_flag(bool flag, Body body) {
+  flag ? body(std::true_type{}) : body(std::false_type{});
 }
 
 // While one of these lives, numbers too small to be normal count as zero. They are many times slower, and

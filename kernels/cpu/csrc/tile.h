@@ -70,6 +70,15 @@ struct Tile {
     return own;
   }
 
+  // Calls body(Fp32Math) or body(Bf16Math).
+  template <class Body>
+  auto with_math(Body body) const {
+#if defined(SASREC_BF16)
+    if (bf16) return body(Bf16Math{});
+#endif
+    return body(Fp32Math{});
+  }
+
   // out[r] = start + the sum over k of a(r, k) b[k]. One of a's strides is 1.
   void multiply(Matrix out, Scalars a, Matrix b, Extent size, Start start = {}) const {
 #if defined(SASREC_BF16)
@@ -80,17 +89,7 @@ struct Tile {
 
   // out[r * columns + c] += a[r] . b[c], over all tokens.
   void add_dots(float* out, Matrix a, int rows, Matrix b, int columns) const {
-#if defined(SASREC_BF16)
-    if (bf16) return add_dots_bf16(arena, out, a, rows, b, columns, vectors);
-#endif
-    // Turning b over costs less than the sums across lanes that it saves, but only pays for whole vectors.
-    const Arena::Scope scope(arena);
-    const int whole = columns / LANES, done = whole * LANES;
-    const Rows sums(out, columns);
-    if (whole)
-      multiply_with<Fp32Math>(sums, a.scalars(), by_token(b, done, true), {rows, tokens, whole},
-                              {nullptr, sums});
-    add_dots_with<Fp32Math>(sums.from(0, whole), a, rows, b.from(done), columns - done, vectors);
+    with_math([&](auto math) { add_row_products<decltype(math)>(arena, out, a, rows, b, columns, tokens); });
   }
 
   template <class Body>
@@ -134,20 +133,35 @@ struct Tile {
     });
   }
 
-  // [token][feature], with rows of zeros up to a whole vector of tokens. Only if `spread` is its stride
-  // more than its width.
-  Matrix by_token(Matrix in, int features, bool spread = false) const {
-    const Matrix out = Matrix::take(arena, vectors * LANES,
-                                    spread ? odd_stride(vectors_for(features)) : vectors_for(features));
+  // [token][feature], with rows of zeros up to a whole vector of tokens.
+  Matrix by_token(Matrix in, int features) const {
+    const Matrix out = Matrix::take(arena, vectors * LANES, vectors_for(features));
     to_tokens(in, features, [=](Index t, Index f, int, Floats x) { out[t][f / LANES] = x; });
     std::fill(out[tokens], out[vectors * LANES], Floats{});
     return out;
   }
 
+  // Where a token's feature lies in one of the batch's arrays. Blocks are walked by columns, which the
+  // processor does not foresee, so this also asks for the same place a few blocks on.
+  template <class T>
+  struct Places {
+    T* batch;
+    const int* sources;
+    Index features, last;
+
+    Places(const Tile& tile, T* array, int width)
+        : batch(array), sources(tile.sources), features(width), last(tile.tokens - 1) {}
+
+    ALWAYS_INLINE T* operator()(Index token, Index feature) const {
+      prefetch(batch + sources[std::min(token + 32, last)] * features + feature);
+      return batch + sources[token] * features + feature;
+    }
+  };
+
   // From and to the batch's own [T, features] arrays.
   void read_into(Matrix out, const float* batch, int features) const {
-    from_tokens(out, features, [&](Index t, Index f, int count) {
-      return load_first(batch + Index(sources[t]) * features + f, count);
+    from_tokens(out, features, [at = Places(*this, batch, features)](Index t, Index f, int count) {
+      return load_first(at(t, f), count);
     });
   }
 
@@ -158,8 +172,8 @@ struct Tile {
   }
 
   void write(float* batch, Matrix in, int features) const {
-    to_tokens(in, features, [&](Index t, Index f, int count, Floats x) {
-      store_first(batch + Index(sources[t]) * features + f, x, count);
+    to_tokens(in, features, [at = Places(*this, batch, features)](Index t, Index f, int count, Floats x) {
+      store_first(at(t, f), x, count);
     });
   }
 };

@@ -47,6 +47,7 @@ def network(weights: Weights, config: SASRecConfig) -> Any:
         tied=weights.items.outputs is None,
         dim=config.dim,
         heads=config.heads,
+        span=config.span,
         blocks=len(weights.blocks),
         scale=config.embedding_scale,
         eps=config.eps,

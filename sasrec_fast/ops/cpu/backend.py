@@ -24,7 +24,7 @@ from ..weights import Weights
 from . import arguments
 from .arguments import threads
 from .search import CpuSearcher
-from .signals import Bonuses, table_arrays
+from .signals import Bonuses, followers, table_arrays
 from .step import CpuAdam, CpuStepper
 
 _NARROW = (torch.bfloat16, torch.float16)
@@ -32,10 +32,14 @@ _NARROW = (torch.bfloat16, torch.float16)
 
 class CpuBackend(NativeBackend):
     name = package = "cpu"
+    followers = staticmethod(followers)
 
     @property
     def precisions(self) -> tuple[str, ...]:  # type: ignore[override]
         return ("fp32", "bf16") if native().has_bf16() else ("fp32",)
+
+    def fast_precision(self, device: torch.device) -> str:
+        return "bf16" if native().has_bf16() and not native().bf16_is_slower() else "fp32"
 
     def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
         if device.type != "cpu":
@@ -128,9 +132,21 @@ class CpuBackend(NativeBackend):
         exclude: Ragged | None = None,
         extras: Extras | None = None,
     ) -> Tensor:
-        ranks = np.empty(users.shape[0], np.int32)
-        native().rank(*_ranked(users, table, exclude, extras), ids(targets), ranks, threads())
-        return torch.from_numpy(ranks)
+        return self.rank_and_top(users, table, targets, 0, exclude, extras)[0]
+
+    def rank_and_top(
+        self,
+        users: Tensor,
+        table: Tensor,
+        targets: Tensor,
+        k: int,
+        exclude: Ragged | None = None,
+        extras: Extras | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        ranks, items = np.empty(users.shape[0], np.int32), np.empty((users.shape[0], k), np.int32)
+        top = k, np.empty(items.shape, np.float32), items
+        native().rank(*_ranked(users, table, exclude, extras), ids(targets), ranks, *top, threads())
+        return torch.from_numpy(ranks), torch.from_numpy(items)
 
     def evidence(self, histories: Ragged, tables: Tables, candidates: Tensor) -> tuple[Tensor, Tensor]:
         found, context = empty(*candidates.shape, EVIDENCE), empty(histories.size, CONTEXT)

@@ -7,6 +7,7 @@ import numpy as np
 from ...kernels.cpu.arrays import floats, ids
 from ...kernels.cpu.loader import native
 from ..definition.signals import OWN_DECAYS, RECENT_DECAYS, RECENT_EVENTS, Mixer, Tables
+from .arguments import threads
 
 _DECAYS = np.array([*OWN_DECAYS, *RECENT_DECAYS], np.float32)
 
@@ -31,3 +32,11 @@ class Bonuses:
         ends = np.empty(len(offsets) - 1, np.int64)
         native().bonuses(histories, *self.arrays, offsets, ends, items, values, threads)
         return (items, offsets[:-1], ends), values
+
+
+def followers(*block: np.ndarray, room: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """How many each item keeps, and from its offset in `room`, those followers and their three sums."""
+    lengths, items = np.empty(len(room) - 1, np.int32), np.empty(room[-1], np.int32)
+    sums = np.empty((room[-1], 3), np.float32)
+    native().followers(*block, room, lengths, items, sums, threads())
+    return lengths, items, sums

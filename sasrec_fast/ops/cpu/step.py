@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
@@ -18,6 +18,8 @@ from .arguments import threads
 
 
 class CpuAdam(Adam):
+    bf16 = False  # whether Muon's products are
+
     def __init__(self, weights: Weights, config: SASRecConfig, settings: AdamSettings) -> None:
         super().__init__(weights, config, settings)
         dense, tables = self.dense, self.tables
@@ -44,26 +46,38 @@ class CpuAdam(Adam):
 
     def apply(self, gradients: Gradients, rate: float, step: int) -> bool:
         arrays = floats(gradients.dense), ids(gradients.rows), floats(gradients.values)
-        return math.isfinite(gradients.loss) and self.kernel().apply(*arrays, rate, step, threads())
+        how = rate, step, threads(), self.bf16, False
+        return math.isfinite(gradients.loss) and self.kernel().apply(*arrays, *how)
 
 
 class CpuStepper(Stepper):
     """Everything that stays the same is set up once for a plan, so that a step costs little Python."""
 
+    adam: CpuAdam
     _plan: Plan | None = None
     _buffers: GradientBuffers | None = None
+
+    def __init__(self, *how: Any) -> None:
+        super().__init__(*how)
+        self._bf16 = self.adam.bf16 = self.settings.precision == "bf16"
+
+    def run(self, plan: Plan) -> list[float]:
+        try:
+            return super().run(plan)
+        finally:  # between steps, item rows that no batch has read may be behind with their updates
+            self.adam.kernel().settle(threads())
 
     def losses(self, plan: Plan, shares: list[Share], keys: Tensor) -> Iterator[float]:
         if self.settings.team is not None:
             yield from super().losses(plan, shares, keys)
             return
         # No tensor is made or asked anything between steps: with cold caches that is a tenth of a short one.
-        apply = cast(CpuAdam, self.adam).kernel().apply
+        may_put_off = self.objective.loss != "softmax"  # which reads every row
         for step, (share, key, rate) in enumerate(zip(shares, keys.tolist(), plan.rates, strict=False)):
             loss, buffers, count = self._fill(plan, share, key)
             dense, rows, values = buffers.arrays
-            step += plan.first_step
-            taken = math.isfinite(loss) and apply(dense, rows[:count], values[:count], rate, step, threads())
+            how = rate, plan.first_step + step, threads(), self._bf16, may_put_off
+            taken = math.isfinite(loss) and self._adam.apply(dense, rows[:count], values[:count], *how)
             yield loss if taken else math.nan
 
     def gradients(self, plan: Plan, share: Share, key: Tensor) -> Gradients:
@@ -82,17 +96,18 @@ class CpuStepper(Stepper):
         if objective.loss != "softmax":
             negatives = self._negatives(packed, seen, share, step_key)
             seen = seen if objective.sharing == "batch" else NO_ROWS
+        self._adam.catch_up([packed[0]], [targets, negatives], threads())
         buffers = self._room(len(targets), negatives.size)
         scored = (targets, negatives, seen, self._log_q, share.target_count)
-        bf16 = self.settings.precision == "bf16"
-        loss, rows = self._network.gradients(
-            packed, self._form, scored, self._rates, step_key, bf16, buffers.arrays, threads()
-        )
+        how = self._rates, step_key, self._bf16, buffers.arrays, threads()
+        # Threads that run out of tiles bring Adam's other rows up to date.
+        loss, rows = self._network.gradients(packed, self._form, scored, *how, behind=self._adam)
         return loss, buffers, rows
 
     def _prepare(self, plan: Plan) -> None:
         config, objective = self.config, self.objective
         self._plan, self._table_rows = plan, self.weights.items.size
+        self._adam = self.adam.kernel()
         self._network = arguments.network(self.weights, config)
         self._form = arguments.loss_form(
             objective, objective.negatives, config.items, config.scores == "cosine"

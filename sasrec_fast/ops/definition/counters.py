@@ -30,10 +30,10 @@ class Dropout(NamedTuple):
     key: Tensor | None  # int64 [1], on the device, so that a CUDA graph sees it change; None where rate is 0
     row_ids: Tensor
 
-    def keep(self, columns: Tensor) -> Tensor:
-        """[T, *columns.shape], true where a value is kept."""
+    def keep(self, columns: Tensor, first: Tensor | None = None) -> Tensor:
+        """[T, *columns.shape], true where a value is kept. Each row counts its columns from `first` [T]."""
         assert self.key is not None
-        bits = draws(self.key, self.site, self.row_ids, columns)
+        bits = draws(self.key, self.site, self.row_ids, columns, first)
         return _shift_right(bits, 8) >= round(self.rate * 2**24)
 
     def apply(self, x: Tensor) -> Tensor:
@@ -52,15 +52,21 @@ def step_keys(seed: int, first_step: int, steps: int) -> Tensor:
     return _splitmix64(start + torch.arange(first_step, first_step + steps))
 
 
-def draws(key: Tensor, site: int, row_ids: Tensor, columns: Tensor) -> Tensor:
+def draws(key: Tensor, site: int, row_ids: Tensor, columns: Tensor, first: Tensor | None = None) -> Tensor:
     """[rows, *columns.shape]: 32 random bits each, as int32."""
     site_key = _splitmix64(key + site)
     rows = _mix(_mix(row_ids.int() ^ site_key.int()) + (site_key >> 32).int())
-    return _mix(rows.view(-1, *[1] * columns.ndim) + (columns.long() * 0x9E3779B9).int())
+    if first is not None:
+        rows = rows + _stepped(first)
+    return _mix(rows.view(-1, *[1] * columns.ndim) + _stepped(columns))
 
 
 def below(bits: Tensor, limit: Tensor | int) -> Tensor:
     return ((bits.long() & 0xFFFFFFFF) * limit) >> 32
+
+
+def _stepped(columns: Tensor) -> Tensor:
+    return (columns.long() * 0x9E3779B9).int()
 
 
 def _signed(value: int, bits: int) -> int:

@@ -7,18 +7,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...spec.config import SASRecConfig
+from ...spec.config import WHOLE_SPAN, SASRecConfig
 from ...spec.packed import Packed, locate
 from ..weights import Affine, BlockWeights, FfnWeights, Weights
+from .band import Band
 from .counters import HEAD_STRIDE, Dropout
 
 
 class Sequences(NamedTuple):
-    """What attention needs of a `Packed`."""
+    """What attention needs of a `Packed`, and the most tokens that a query sees, itself among them."""
 
     offsets: Tensor
     longest: int
     key_bias: Tensor | None
+    span: int = WHOLE_SPAN
 
 
 class FfnForm(NamedTuple):
@@ -40,7 +42,7 @@ class Layers:
     ) -> Tensor:
         """One block, made of the ops below. With `last`, each sequence's last token, it gives only those."""
         probs, out, inner, outer = dropouts
-        sequences = Sequences(packed.offsets, packed.longest, packed.key_bias)
+        sequences = Sequences(packed.offsets, packed.longest, packed.key_bias, config.span)
         *qkv, residual = self.qkv(x, weights.attention_norm, weights.qkv, config.wiring, config.eps)
         q, k, v = (part.unflatten(1, (config.heads, -1)) for part in qkv)
         if config.positions == "rotary":
@@ -74,17 +76,18 @@ class Layers:
         self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, dropout: Dropout
     ) -> Tensor:
         rows, index = locate(sequences.offsets, q.shape[0])
-        probs = attention_weights(q, k, sequences)
+        band = Band.of(sequences.longest, sequences.span)
+        probs = _probabilities(q, k, sequences, band)
         if dropout.rate:
-            heads, keys = (torch.arange(size, device=q.device) for size in (q.shape[1], sequences.longest))
-            kept = dropout.keep(heads[:, None] * HEAD_STRIDE + keys)
-            factor = _by_head(kept, rows, index, sequences).to(probs.dtype) / (1 - dropout.rate)
+            heads, keys = (torch.arange(size, device=q.device) for size in (q.shape[1], probs.shape[4]))
+            kept = dropout.keep(heads[:, None] * HEAD_STRIDE + keys, band.first_keys(index))
+            factor = band.queries(_by_head(kept, rows, index, sequences)).to(probs.dtype) / (1 - dropout.rate)
             if sequences.key_bias is not None:
                 # Such a key stands for many equal ones, whose own masks would average out.
-                many = _padded(sequences.key_bias > 0, rows, index, sequences)
-                factor = torch.where(many[:, None, None], 1, factor)
+                factor = torch.where(_by_key(sequences.key_bias, rows, index, sequences, band) > 0, 1, factor)
             probs = probs * factor
-        return (probs @ _by_head(v, rows, index, sequences)).transpose(1, 2)[rows, index]
+        mixed = probs @ band.keys(_by_head(v, rows, index, sequences))
+        return mixed.flatten(2, 3).transpose(1, 2)[rows, index]
 
     def last_query_attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -> Tensor:
         """For inference: q is [B, H, D/H], each sequence's last query. An empty sequence gives zeros."""
@@ -92,6 +95,8 @@ class Layers:
         logits = (q[rows] * k).sum(2) * q.shape[2] ** -0.5
         if sequences.key_bias is not None:
             logits = logits + sequences.key_bias[:, None].to(logits.dtype)
+        too_old = index < sequences.offsets.diff()[rows] - sequences.span
+        logits = logits.masked_fill(too_old[:, None], -torch.inf)
         probs = _padded(logits, rows, index, sequences, -torch.inf).softmax(1)[rows, index]
         return torch.zeros_like(q).index_add_(0, rows, (probs[..., None] * v).to(q.dtype))
 
@@ -126,12 +131,17 @@ class Layers:
 
 def attention_weights(q: Tensor, k: Tensor, sequences: Sequences) -> Tensor:
     """[B, H, longest, longest], each sequence from the left. Rows past a sequence's end mean nothing."""
+    return _probabilities(q, k, sequences, Band.square(sequences.longest, sequences.span))[:, :, 0]
+
+
+def _probabilities(q: Tensor, k: Tensor, sequences: Sequences, band: Band) -> Tensor:
+    """[B, H, blocks, queries, keys]"""
     rows, index = locate(sequences.offsets, q.shape[0])
-    logits = _by_head(q * q.shape[2] ** -0.5, rows, index, sequences) @ _by_head(k, rows, index, sequences).mT
+    q, k = (_by_head(part, rows, index, sequences) for part in (q * q.shape[2] ** -0.5, k))
+    logits = band.queries(q) @ band.keys(k).mT
     if sequences.key_bias is not None:
-        logits = logits + _padded(sequences.key_bias.to(logits.dtype), rows, index, sequences)[:, None, None]
-    later = torch.ones(logits.shape[2:], dtype=torch.bool, device=q.device).triu(1)
-    return logits.masked_fill(later, -torch.inf).softmax(3)
+        logits = logits + _by_key(sequences.key_bias.to(logits.dtype), rows, index, sequences, band)
+    return logits.masked_fill(~band.visible(q.device), -torch.inf).softmax(4)
 
 
 def _rotated(x: Tensor, positions: Tensor) -> Tensor:
@@ -155,3 +165,8 @@ def _padded(x: Tensor, rows: Tensor, index: Tensor, sequences: Sequences, fill: 
 
 def _by_head(x: Tensor, rows: Tensor, index: Tensor, sequences: Sequences) -> Tensor:
     return _padded(x, rows, index, sequences).transpose(1, 2)
+
+
+def _by_key(x: Tensor, rows: Tensor, index: Tensor, sequences: Sequences, band: Band) -> Tensor:
+    """A number for each token, as [B, 1, blocks, 1, keys]."""
+    return band.keys(_by_head(x[:, None, None], rows, index, sequences)).mT

@@ -1,6 +1,7 @@
-"""Adam on the GPU, and the padded copy of the dense parameters that it and the fused step work on."""
+"""Adam and Muon on the GPU, and the padded copy of the dense parameters that the fused step shares."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -8,11 +9,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ...kernels.gpu.adam import RECORD, Progress, State, Update
+from ...kernels.gpu.launch import Run
+from ...kernels.gpu.muon import Matrix, Muon
 from ...spec.config import AdamSettings, SASRecConfig
 from ..definition.adam import Adam, Gradients, momentum_fade
+from ..definition.muon import POLYNOMIAL, ROUNDS, SMALLEST_NORM
 from ..items import ItemTable
 from ..weights import Weights
-from .muon import MuonUpdate
 
 
 def padded_width(size: int) -> int:
@@ -48,15 +51,18 @@ class TritonAdam(Adam):
         numbers = torch.arange(size)
         slots = [shapes[id(tensor)].unpadded(numbers).flatten() for tensor in dense]
         self.slots = torch.cat([numbers[:0], *slots]).to(like.device)
+        matrices = list(self._matrices([shapes[id(tensor)] for tensor in dense]))
         self.state = State(
-            like.new_zeros(size), like.new_zeros(size), self.slots.int(), decayed, self.dense_moments,
-            self.tables, like.new_zeros(self.table_moments.shape[1:]), self.table_moments, self.row_steps,
+            like.new_zeros(size), like.new_zeros(size), self.slots.int(), decayed,
+            min((each.slot for each in matrices), default=decayed), self.dense_moments, self.tables,
+            like.new_zeros(self.table_moments.shape[1:]), self.table_moments, self.row_steps,
         )  # fmt: skip
         fades = (settings.beta1, settings.beta2, momentum_fade(settings))
-        update = Update(self.state, fades, settings.eps, settings.weight_decay, settings.clip, settings.lazy)
-        self.update = (
-            MuonUpdate(update, settings, self.dense, self.matrices) if any(self.matrices) else update
+        self.kernels = Update(
+            self.state, fades, settings.eps, settings.weight_decay, settings.clip, settings.lazy
         )
+        options = (ROUNDS, *POLYNOMIAL, SMALLEST_NORM, 1 - settings.beta1, settings.weight_decay)
+        self.muon = Muon(self.state, matrices, options) if matrices else None
         self.progress = Progress.of(1, like.device)
 
         def arranged(flat: Tensor, items: ItemTable) -> Weights:
@@ -70,6 +76,22 @@ class TritonAdam(Adam):
         for name, table in weights.columns.items():
             if not config.learns(name):
                 self.padded.columns[name] = F.pad(table, (0, padded_width(config.dim) - config.dim))
+
+    def _matrices(self, shapes: list["_Shape"]) -> Iterator[Matrix]:
+        moment = 0
+        for shape, kind in zip(shapes, self.matrices, strict=True):
+            for layer in range(kind.stacked if kind else 0):
+                assert kind is not None
+                slot = shape.start + layer * math.prod(shape.padded[1:])
+                first = moment + layer * kind.rows * kind.columns
+                yield Matrix(slot, first, kind.rows, kind.columns, kind.gain * self.settings.muon)
+            moment += math.prod(shape.plain)
+
+    def update(self, run: Run, scalars: Tensor, progress: Progress, ids: Tensor | None) -> None:
+        """From the gradients in `sums`, once `kernels.claim` has seen the `ids`."""
+        judged = self.kernels(run, scalars, progress, ids)
+        if self.muon is not None:
+            self.muon(run, judged)
 
     def read_weights(self) -> None:
         if self.dense:
@@ -95,7 +117,9 @@ class TritonAdam(Adam):
         scalars = step_scalars(self.settings, torch.ones(1), rates, torch.tensor([step]))[0]
         scalars[0] = gradients.loss
         self.progress.restart()
-        self.update(scalars.to(state.dense.device), self.progress, gradients.rows.int() % len(self.tables[0]))
+        run, ids = Run(state.dense, 0, 0), gradients.rows.int() % len(self.tables[0])
+        self.kernels.claim(run, ids)
+        self.update(run, scalars.to(run.device), self.progress, ids)
         return bool(self.progress.records[0, RECORD.index("applied")])
 
     def take_gradients(self, scalars: Tensor, ids: Tensor | None) -> Gradients:

@@ -1,6 +1,7 @@
 """The `triton` back end. Each op runs on its kernels once they have passed a check on this device."""
 
 import functools
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from ...spec.config import PRECISIONS, AdamSettings, Objective, SASRecConfig
 from ...spec.packed import Batch, Packed, Ragged
-from ..backend import Backend, fall_back
+from ..backend import Backend, fall_back, has_bf16
 from ..choice import constant_when_compiled
 from ..definition.adam import Adam
 from ..definition.ranking import Extras
@@ -18,8 +19,6 @@ from ..step import Stepper, StepSettings
 from ..weights import Affine, FfnWeights, Weights
 
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
-# Beyond this many, a sort beats further passes over the catalogue.
-_MOST_FOUND = 256
 # For the others, torch.compile is given the definition.
 _CUSTOM_OPS = ("embed", "qkv", "causal_attention", "attention_out", "ffn", "layer_norm", "sampled_scores")
 _TORCH = Backend()
@@ -29,17 +28,23 @@ class TritonBackend(Backend):
     """If a check fails, a `lenient` one warns and uses the torch back end for that op; others raise.
 
     `checks` turns first-use checks on or off. By default they are on everywhere but in the interpreter.
+    Where they are on, tiles are tuned, unless `tiles` says which of those on offer each kind of kernel takes.
     """
 
     name = "triton"
     precisions = PRECISIONS
     implements = IMPLEMENTED
 
-    def __init__(self, lenient: bool = False, checks: bool | None = None) -> None:
-        self.lenient, self.checks = lenient, checks
+    def __init__(
+        self, lenient: bool = False, checks: bool | None = None, tiles: Mapping[str, int] | None = None
+    ) -> None:
+        self.lenient, self.checks, self.tiles = lenient, checks, tiles
+
+    def fast_precision(self, device: torch.device) -> str:
+        return "fp32" if device.type != "cuda" else "bf16" if has_bf16(device) else "fp16"
 
     def forgiving(self) -> Backend:
-        return TritonBackend(True, self.checks)
+        return TritonBackend(True, self.checks, self.tiles)
 
     def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
         if dtype not in _TYPES:
@@ -56,9 +61,9 @@ class TritonBackend(Backend):
             return f"it needs a GPU, and the device is {device}. Use --device cuda"
         if not torch.cuda.is_available():
             return "PyTorch finds no GPU"
-        if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
+        if torch.version.hip is None and torch.cuda.get_device_capability(device) < (7, 5):
             return (
-                f"it needs compute capability 8.0 or later, which {torch.cuda.get_device_name(device)} lacks"
+                f"it needs compute capability 7.5 or later, which {torch.cuda.get_device_name(device)} lacks"
             )
         return None
 
@@ -119,9 +124,11 @@ class TritonBackend(Backend):
         allowed: Tensor | None = None,
         extras: Extras | None = None,
     ) -> tuple[Tensor, Tensor]:
-        if extras or min(k, len(table)) > _MOST_FOUND or not self._trusts("top_k", users, table):
+        op = "top_k_with_bonuses" if extras else "top_k"
+        kept = 0 if torch.compiler.is_compiling() else kernels("gpu").kept_for(min(k, len(table)))
+        if not kept or not self._trusts(op, users, table, kept):
             return _TORCH.top_k(users, table, k, exclude, allowed, extras)
-        return kernels("gpu").top_k(users.detach(), table.detach(), k, exclude, allowed)
+        return self._ranked(op, kept, kernels("gpu").top_k, extras, users, table, k, exclude, allowed)
 
     def rank(
         self,
@@ -131,9 +138,10 @@ class TritonBackend(Backend):
         exclude: Ragged | None = None,
         extras: Extras | None = None,
     ) -> Tensor:
-        if extras or not self._trusts("rank", users, table):
+        op = "rank_with_bonuses" if extras else "rank"
+        if not self._trusts(op, users, table):
             return _TORCH.rank(users, table, targets, exclude, extras)
-        return kernels("gpu").rank(users.detach(), table.detach(), targets, exclude)
+        return self._ranked(op, 1, kernels("gpu").rank, extras, users, table, targets, exclude)
 
     def pack(self, histories: Ragged, *rest: Any, **options: Any) -> Packed:
         like = histories.values.new_empty(0, 1, dtype=torch.float32)
@@ -146,33 +154,64 @@ class TritonBackend(Backend):
     def adam(self, weights: Weights, config: SASRecConfig, settings: AdamSettings) -> Adam:
         from .adam import TritonAdam
 
-        return (TritonAdam if self._can_update(weights) else Adam)(weights, config, settings)
+        return (TritonAdam if self._can_update(weights, config, settings) else Adam)(
+            weights, config, settings
+        )
 
     def stepper(
         self, weights: Weights, config: SASRecConfig, settings: StepSettings, events: Tensor
     ) -> Stepper:
         from .probes import StepVariant
         from .step import TritonStepper, memory_advice
+        from .tuning import tuned_step
 
         variant = StepVariant.of(config, settings, weights.items.inputs.device)
         with memory_advice():
-            if self._can_update(weights) and _passes(self.lenient, self.checks, variant):
+            updates = self._can_update(weights, config, settings.adam)
+            if updates and (sound := _sound_tiles(self.lenient, self.checks, variant)) is not None:
                 stepper = TritonStepper(self, weights, config, settings, events)
                 stepper.lenient, stepper.graphs = (
                     self.lenient,
                     variant.device.type == "cuda" or bool(self.checks),
                 )
+                stepper.tiles = self.tiles or sound
+                if self._tunes() and not sound:  # races are judged against the default tiles
+                    stepper.tuner = functools.partial(tuned_step, variant, _with_tiles)
                 return stepper
             if settings.precision == "fp16":
                 # Op by op it is the mean loss that is differentiated, whose gradients float16 would lose.
                 settings = replace(settings, precision="fp32")
             return Stepper(self, weights, config, settings, events)
 
-    def _can_update(self, weights: Weights) -> bool:
+    def _can_update(self, weights: Weights, config: SASRecConfig, settings: AdamSettings) -> bool:
         """In place, which the kernels do for plain float32 tables. Others are trained op by op."""
         tables = weights.items.trained()
         plain = all(t.dtype == torch.float32 and t.is_contiguous() and not t.data_ptr() % 16 for t in tables)
-        return plain and self._trusts("adam", tables[0], tables[0])
+        op, size = ("muon", config.hidden_dim) if settings.muon else ("adam", 1)
+        return plain and self._trusts(op, tables[0], tables[0], size)
+
+    def _tunes(self) -> bool:
+        return self.tiles is None and _checks_run(self.checks)
+
+    def _ranked(
+        self,
+        op: str,
+        size: int,
+        kernel: Callable,
+        extras: Extras | None,
+        users: Tensor,
+        table: Tensor,
+        *rest: Any,
+    ) -> Any:
+        from .calls import sorted_bonuses
+        from .probes import Variant
+        from .tuning import tuned_ranking
+
+        call = functools.partial(kernel, users.detach(), table.detach(), *rest, sorted_bonuses(extras))
+        if not self._tunes():
+            return call(self.tiles or {})
+        variant = Variant(op, users.device, users.dtype, table.dtype, users.shape[1], size)
+        return call(tuned_ranking(variant, _with_tiles, len(users) * len(table), call))
 
     def _runner(self, op: str, x: Tensor, learned: Tensor | None, size: int = 1) -> Backend:
         if not self._trusts(op, x, learned, size):
@@ -197,19 +236,32 @@ def _lowered(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(kind)) if kind != "meta" and torch.is_autocast_enabled(kind) else x
 
 
-@functools.cache
-def _passes(lenient: bool, checks: bool | None, variant: Any) -> bool:
-    from .probes import fault_of
+def _with_tiles(tiles: Mapping[str, int]) -> Backend:
+    """For a check to run."""
+    return TritonBackend(checks=False, tiles=tiles)
 
-    runs = not kernels("gpu").INTERPRETED if checks is None else checks
-    fault = fault_of(variant, TritonBackend(checks=False) if runs else None)
-    if fault is not None:
-        fall_back(lenient, "triton", f"{variant}: {fault}")
-    return fault is None
+
+def _checks_run(checks: bool | None) -> bool:
+    return not kernels("gpu").INTERPRETED if checks is None else checks
+
+
+@functools.cache
+def _sound_tiles(lenient: bool, checks: bool | None, variant: Any) -> Mapping[str, int] | None:
+    """Those with which the variant passes its check, if any: as a rule the defaults."""
+    from .probes import fault_of
+    from .tuning import FIRST_USE
+
+    for tiles in variant.tiles_to_try:
+        with FIRST_USE.spending():
+            fault = fault_of(variant, _with_tiles(tiles) if _checks_run(checks) else None)
+        if fault is None:
+            return tiles
+    fall_back(lenient, "triton", f"{variant}: {fault}")
+    return None
 
 
 @constant_when_compiled
 def _constant_trust(lenient: bool, checks: bool | None, *fields: Any) -> bool:
     from .probes import Variant
 
-    return _passes(lenient, checks, Variant(*fields))
+    return _sound_tiles(lenient, checks, Variant(*fields)) is not None

@@ -1,6 +1,7 @@
 """The ops on the GPU kernels, unchecked: between the contract's types and the kernels' plain arguments."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels import gpu
@@ -9,10 +10,12 @@ from ...kernels.gpu.launch import Run, tidy
 from ...kernels.gpu.loss_terms import Examples, Loss
 from ...kernels.gpu.losses import summed_loss
 from ...kernels.gpu.negatives import Pool, draw_negatives
+from ...kernels.gpu.ranking import Bonuses
 from ...spec.config import Objective, SASRecConfig
-from ...spec.packed import Batch, Packed, Ragged
+from ...spec.packed import Batch, Packed, Ragged, spread
 from ..definition.layers import Sequences
 from ..definition.losses import WithGradients
+from ..definition.ranking import Extras
 from ..native import NativeBackend
 
 
@@ -31,11 +34,23 @@ def flat_pool(events: Tensor) -> Pool:
     return Pool(tidy(events.int()), bounds[:1], bounds)
 
 
+def sorted_bonuses(extras: Extras | None) -> Bonuses | None:
+    if extras is None:
+        return None
+    users, within = spread(extras.items.lengths)
+    entries = extras.items.starts[users] + within
+    entries = entries[((users.long() << 32) + extras.items.values[entries]).argsort(stable=True)]
+    bounds = F.pad(extras.items.lengths.cumsum(0), (1, 0))
+    return Bonuses(
+        extras.bias.float(), extras.items.values[entries].int(), extras.bonuses[entries].float(), bounds
+    )
+
+
 class Kernels(NativeBackend):
     package = "gpu"
 
     def last_query_attention(self, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -> Tensor:
-        return gpu.last_query_attention(q, k, v, sequences.offsets, sequences.key_bias)
+        return gpu.last_query_attention(q, k, v, sequences.offsets, sequences.key_bias, sequences.span)
 
     def scoring_loss(
         self, hidden: Tensor, table: Tensor, batch: Batch, objective: Objective, cosine: bool

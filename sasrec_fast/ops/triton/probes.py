@@ -10,16 +10,18 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...kernels.gpu.tiles import WIDEST
+from ...errors import BackendError
+from ...kernels.gpu.tiles import SMALL_MUON, WIDEST, Choice
 from ...spec.config import Objective, SASRecConfig
 from ..backend import Backend
+from ..definition.adam import Adam
 from ..step import StepSettings
-from .samples import Call, Samples
+from .samples import SHORT_SPAN, Call, Samples
 from .step import TritonStepper
 
-# Sequences that share a tile, cross tiles, and are empty.
-LENGTHS = (1, 70, 0, 3, 3, 33)
-ITEMS = 150
+# Sequences that share a tile, are empty, and cross the largest tiles often enough to fill a pipelined loop.
+LENGTHS = (1, 70, 0, 3, 3, 33, 270)
+ITEMS = 300
 # Relative errors. Rounding stays several times below them; a miscompiled kernel is wrong by far more.
 TOLERANCES = {"fp32": 2e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 8e-2}
 PRECISION_OF = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -45,6 +47,10 @@ class Variant:
     def precision(self) -> str:
         return PRECISION_OF[self.dtype if self.dtype != torch.float32 else self.learned]
 
+    @property
+    def tiles_to_try(self) -> list[Choice]:
+        return [{}]
+
     def results(
         self, backend: Backend, exact: bool, lengths: Sequence[int], items: int
     ) -> list[list[Tensor]]:
@@ -63,16 +69,19 @@ class StepVariant:
 
     @classmethod
     def of(cls, config: SASRecConfig, settings: StepSettings, device: torch.device) -> "StepVariant":
-        objective: Objective = replace(settings.objective, negatives=min(settings.objective.negatives, 9))
+        most = 9 if settings.objective.sharing == "position" else 200
+        objective: Objective = replace(settings.objective, negatives=min(settings.objective.negatives, most))
         # A large epsilon makes the update smooth in the gradient; a small temperature would magnify rounding.
         objective = replace(objective, temperature=max(objective.temperature, 0.5))
         # Under a small clip the update would be lost in the weights' own rounding.
-        # Muon has no kernel to check, and would magnify the rounding of so small a batch's gradient.
-        adam = replace(settings.adam, eps=0.1, clip=float(settings.adam.clip > 0), muon=0.0)
+        muon = float(settings.adam.muon > 0)
+        adam = replace(settings.adam, eps=0.1, clip=max(muon, float(settings.adam.clip > 0)), muon=muon)
         small = StepSettings(objective=objective, adam=adam, precision=settings.precision)
         # An output table's gradient follows the input table's, whose rows thus decide its alignment.
         items = 1 if config.tied_output else 4 + config.items % 4
         config = replace(config, items=items, max_len=1, blocks=min(config.blocks, 2), eps=1e-3)
+        # Every span runs the same kernels, and a long one would hide nothing from the samples.
+        config = replace(config, attention_span=config.attention_span and SHORT_SPAN)
         return cls(config, small, device)
 
     def __str__(self) -> str:
@@ -82,29 +91,47 @@ class StepVariant:
     def precision(self) -> str:
         return self.settings.precision
 
+    @property
+    def tiles_to_try(self) -> list[Choice]:
+        """A miscompile of Muon's large default must not cost the whole fused step."""
+        return [{}, SMALL_MUON] if self.settings.adam.muon and self.precision in ("bf16", "fp16") else [{}]
+
     def results(
         self, backend: Backend, exact: bool, lengths: Sequence[int], items: int
     ) -> list[list[Tensor]]:
+        """On a catalogue that a step's ids outnumber, and on one that they do not: kernels branch on that."""
+        objective, tokens = self.settings.objective, sum(lengths) + len(lengths)
+        ids = 2 * tokens + objective.negative_rows(tokens, len(lengths)) * objective.negatives
+        catalogues = [items] if objective.loss == "softmax" else [items, items + 2 * ids]
+        return [group for size in catalogues for group in self.one_step(backend, exact, lengths, size)]
+
+    def one_step(
+        self, backend: Backend, exact: bool, lengths: Sequence[int], items: int
+    ) -> list[list[Tensor]]:
         settings = replace(self.settings, precision="fp32") if exact else self.settings
-        # Lazy Adam visits rows by id only where the catalogue outnumbers a step's ids.
-        items = max(items, 2000) if settings.adam.lazy and settings.objective.loss != "softmax" else items
         items += 0 if self.config.tied_output else (self.config.items - items) % 4
         config = replace(self.config, items=items, max_len=max(lengths))
         samples = Samples(torch.float32, torch.float32, config.dim, 1, lengths, items)
         weights = placed(samples.weights(config), self.device, exact)
         plan = samples.plan(len(lengths), config.columns)
-        before = _flat(weights.dense(config) + weights.items.trained())
         stepper = backend.stepper(weights, config, settings, plan.windows.values)
         if isinstance(stepper, TritonStepper):
             stepper.graphs = False  # a graph is checked on the real plan, and has a fallback of its own
-        losses = torch.tensor(stepper.run(plan))
         adam = stepper.adam
-        # After one step the first moments are the gradients, scaled.
-        gradients = [
-            *adam.dense_moments[0].split([each.numel() for each in adam.dense]),
-            adam.table_moments[0],
+        means = adam.dense_moments[0].split([each.numel() for each in adam.dense])
+        # Muon would magnify the rounding in so small a batch's gradient, so its matrices start with momentum.
+        momentum = [
+            samples.direction(mean.numel()).to(mean) * (kind is not None)
+            for mean, kind in zip(means, adam.matrices, strict=True)
         ]
-        return [[losses], gradients, [_flat(adam.dense + adam.tables) - before]]
+        for mean, start in zip(means, momentum, strict=True):
+            mean.copy_(start)
+        before = _by_rule(adam)
+        losses = torch.tensor(stepper.run(plan))
+        # After one step, what the first moments have gained is the gradients, scaled.
+        gradients = [mean - settings.adam.beta1 * start for mean, start in zip(means, momentum, strict=True)]
+        moves = [[after - start] for after, start in zip(_by_rule(adam), before, strict=True)]
+        return [[losses], [*gradients, adam.table_moments[0]], *moves]
 
 
 def fault_of(variant: Variant | StepVariant, backend: Backend | None) -> str | None:
@@ -115,17 +142,25 @@ def fault_of(variant: Variant | StepVariant, backend: Backend | None) -> str | N
         return f"its kernels take widths up to {WIDEST}"
     if backend is None:
         return None
+    if variant.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        # Raised, as the check would spoil the graph, and its failure would be held against the kernels.
+        raise BackendError(
+            f"{variant} must be checked on first use, which cannot happen while a CUDA graph is captured. "
+            "Call it once before the capture"
+        )
     if isinstance(variant, Variant) and variant.op in _GATHERING and variant.size > 32:
         variant = replace(variant, size=16 + variant.size % 16)  # more ids would only repeat a loop
     with _plain_state(variant.device):
-        expected = variant.results(Backend(), True, LENGTHS, ITEMS)
+        stage = "PyTorch could not work out the answers to check against"
         try:
+            expected = variant.results(Backend(), True, LENGTHS, ITEMS)
+            stage = "the kernels did not compile or launch"
             error = worst_error(variant.results(backend, False, LENGTHS, ITEMS), expected)
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:  # a compiler may raise anything
             lines = str(failure).strip().splitlines() or [""]
-            return f"the kernels did not compile or launch ({type(failure).__name__}: {lines[-1][:300]})"
+            return f"{stage} ({type(failure).__name__}: {lines[-1][:300]})"
     if error <= TOLERANCES[variant.precision]:
         return None
     return f"on a test input the result differs from PyTorch's by {error:.2g} of its size"
@@ -179,12 +214,22 @@ def _updated(
     backend: Backend, weights: Any, config: SASRecConfig, settings: Any, gradients: Any
 ) -> list[list[Tensor]]:
     adam = backend.adam(weights, config, settings)
-    before = _flat(adam.dense + adam.tables)
+    before = _by_rule(adam)
     with torch.no_grad():
         for step in (0, 3):  # lazy rows have steps to make up for
             adam.apply(gradients, 0.1, step)
     moments = [[moment] for both in (adam.dense_moments, adam.table_moments) for moment in both]
-    return [[_flat(adam.dense + adam.tables) - before], *moments]
+    return [*([after - start] for after, start in zip(_by_rule(adam), before, strict=True)), *moments]
+
+
+def _by_rule(adam: Adam) -> list[Tensor]:
+    """Copies of the weights that Adam moves, and apart, as its larger moves would hide them, of Muon's."""
+    kinds = list(zip(adam.dense, adam.matrices, strict=True))
+    groups = [
+        [each for each, kind in kinds if not kind] + adam.tables,
+        [each for each, kind in kinds if kind],
+    ]
+    return [_flat(group) for group in groups if group]
 
 
 def _flat(tensors: list[Tensor]) -> Tensor:

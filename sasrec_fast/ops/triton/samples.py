@@ -11,14 +11,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...spec.config import WIRINGS, AdamSettings, Objective, SASRecConfig
+from ...spec.config import WHOLE_SPAN, WIRINGS, AdamSettings, Objective, SASRecConfig
 from ...spec.packed import Batch, Ragged, pack
 from ..definition.adam import Gradients
 from ..definition.counters import Dropout
 from ..definition.layers import FfnForm, Sequences
+from ..definition.ranking import Extras
 from ..items import ItemTable
 from ..step import Plan
 from ..weights import Affine, BlockWeights, FfnWeights, Weights
+
+# No multiple of a tile, and short enough for a sample's last tiles to leave whole tiles of keys out.
+SHORT_SPAN = 19
 
 
 class Call(NamedTuple):
@@ -30,7 +34,8 @@ class Call(NamedTuple):
 class Samples:
     """Tensors on the host. Activations have `dtype` and parameters `learned`; both require gradients.
 
-    `size` is the heads of attention, the hidden width of a feed-forward layer, or the ids for each token.
+    `size` is the heads of attention, the hidden width of a feed-forward layer, the ids for each token, or the
+    items that top-k keeps.
     """
 
     def __init__(
@@ -75,6 +80,10 @@ class Samples:
         given = {name: windows.values % rows for name, rows in columns}
         return Plan(windows, _distinct(windows), batch_size, 0, [0.05] * steps, given)
 
+    def direction(self, size: int) -> Tensor:
+        """Of a length near 1."""
+        return self._normal(size) * size**-0.5
+
     def _embed(self) -> Iterator[Call]:
         packed = self.packed._replace(columns={"kind": self.packed.items % 3})
         tables: Any = [{"positions": "none"}, {"columns": (("kind", 3),)}]
@@ -88,13 +97,14 @@ class Samples:
             yield Call("qkv", (self._states(), self._norm(), projections, wiring, 1e-5))
 
     def _causal_attention(self) -> Iterator[Call]:
-        for bias, rate in ((False, 0.0), (True, 0.2)):
+        for bias, rate, span in ((False, 0.0, WHOLE_SPAN), (False, 0.2, SHORT_SPAN), (True, 0.2, WHOLE_SPAN)):
             qkv = [self._heads(self.tokens) for _ in "qkv"]
-            yield Call("causal_attention", (*qkv, self._sequences(bias), self._dropout(rate)))
+            yield Call("causal_attention", (*qkv, self._sequences(bias, span), self._dropout(rate)))
 
     def _last_query_attention(self) -> Iterator[Call]:
         qkv = [self._heads(rows) for rows in (len(self.lengths), self.tokens, self.tokens)]
-        yield Call("last_query_attention", (*qkv, self._sequences(True)))
+        for span in (SHORT_SPAN, WHOLE_SPAN):
+            yield Call("last_query_attention", (*qkv, self._sequences(True, span)))
 
     def _attention_out(self) -> Iterator[Call]:
         projection = self._linear(self.dim, self.dim)
@@ -127,12 +137,20 @@ class Samples:
         yield self._loss(Objective("sampled-softmax", 40, sharing="batch", temperature=0.5), 1, cosine=True)
         yield self._loss(Objective("bce", 20, sharing="sequence"), len(self.lengths), cosine=False)
 
-    def _top_k(self) -> Iterator[Call]:
+    def _top_k(self, bonuses: bool = False) -> Iterator[Call]:
+        users, table, seen, extras = self._ranked(bonuses)
         allowed = self._normal(self.config.items + 1) < 1
-        yield Call("top_k", (*self._whole_numbers(), 20, self.histories, allowed))
+        yield Call("top_k", (users, table, max(1, self.size * 3 // 4), seen, allowed, extras))
 
-    def _rank(self) -> Iterator[Call]:
-        yield Call("rank", (*self._whole_numbers(), self._ids(len(self.lengths)), self.histories))
+    def _top_k_with_bonuses(self) -> Iterator[Call]:
+        return self._top_k(bonuses=True)
+
+    def _rank(self, bonuses: bool = False) -> Iterator[Call]:
+        users, table, seen, extras = self._ranked(bonuses)
+        yield Call("rank", (users, table, self._ids(len(users)), seen, extras))
+
+    def _rank_with_bonuses(self) -> Iterator[Call]:
+        return self._rank(bonuses=True)
 
     def _pack(self) -> Iterator[Call]:
         yield Call("pack", (self.histories, self.config, 3))
@@ -147,16 +165,18 @@ class Samples:
                 "negatives", arguments, {"seen": _distinct(self.histories), "pool": pool, "first_row": 3}
             )
 
-    def _adam(self) -> Iterator[Call]:
-        config = replace(self.config, blocks=0, tied_output=False)
+    def _adam(self, muon: float = 0.0) -> Iterator[Call]:
+        config = replace(self.config, blocks=int(muon), ffn_dim=self.size, tied_output=False)
         for lazy in (False, True):
             weights = self.weights(config)
             rows = torch.arange(1, 2 * config.items, 7, dtype=torch.int32)
             dense = self._normal(sum(tensor.numel() for tensor in weights.dense(config)))
             gradients = Gradients(1.0, dense.requires_grad_(), rows, self._table(len(rows)))
-            yield Call(
-                "adam", (weights, config, AdamSettings(weight_decay=0.1, clip=1.0, lazy=lazy), gradients)
-            )
+            settings = AdamSettings(weight_decay=0.1, clip=1.0, lazy=lazy, muon=muon)
+            yield Call("adam", (weights, config, settings, gradients))
+
+    def _muon(self) -> Iterator[Call]:
+        return self._adam(muon=1.0)
 
     def _loss(self, objective: Objective, rows: int, cosine: bool) -> Call:
         negatives = self._ids(rows, objective.negatives) if rows else None
@@ -181,11 +201,21 @@ class Samples:
     def _heads(self, rows: int) -> Tensor:
         return self._normal(rows, self.size, self.dim // self.size).to(self.dtype).requires_grad_()
 
-    def _whole_numbers(self) -> tuple[Tensor, Tensor]:
-        """Users and a table whose scores are exact in every type, with many ties."""
-        users, table = (self._normal(rows, self.dim) for rows in (len(self.lengths), self.config.items + 1))
-        users, table = users.trunc().clamp(-1, 1).to(self.dtype), table.trunc().clamp(-1, 1).to(self.learned)
-        return users.requires_grad_(), table.requires_grad_()
+    def _ranked(self, bonuses: bool) -> tuple[Tensor, Tensor, Ragged, Extras | None]:
+        """Users, a table, exclusions and bonuses. Scores are exact in every type, with many ties."""
+        count, items = max(len(self.lengths), min(self.tokens // 2, 200)), self.config.items + 1
+        users, table = (self._normal(rows, self.dim).trunc().clamp(-1, 1) for rows in (count, items))
+        favoured = self._sets([user % 7 * (items // 20 + 1) % 97 for user in range(count)])
+        extras = Extras(
+            self._normal(items).round(), favoured, (4 * self._normal(len(favoured.values))).round()
+        )
+        seen = self.histories.take(torch.arange(count) % len(self.lengths))
+        return (
+            users.to(self.dtype).requires_grad_(),
+            self._parameter(table),
+            seen,
+            extras if bonuses else None,
+        )
 
     def _parameter(self, values: Tensor) -> Tensor:
         return values.to(self.learned).requires_grad_()
@@ -210,9 +240,9 @@ class Samples:
     def _dropout(self, rate: float = 0.2) -> Dropout:
         return Dropout(rate, 4, self.key if rate else None, self.packed.row_ids)
 
-    def _sequences(self, bias: bool) -> Sequences:
+    def _sequences(self, bias: bool, span: int) -> Sequences:
         key_bias = (self._normal(self.tokens) - 1).clamp(min=0) if bias else None
-        return Sequences(self.packed.offsets, self.packed.longest, key_bias)
+        return Sequences(self.packed.offsets, self.packed.longest, key_bias, span)
 
 
 def _distinct(sets: Ragged) -> Ragged:

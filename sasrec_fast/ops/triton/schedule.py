@@ -52,16 +52,13 @@ class Schedule:
     def __init__(self, fields: Fields, steps: int, device: torch.device) -> None:
         sizes = [_words(values[:1]).shape[1] for values in fields.values()]
         self.table = torch.zeros(steps, sum(sizes), dtype=torch.int32, device=device)
-        self._row = torch.zeros_like(self.table[:1])
-        pieces = zip(fields.items(), self._row[0].split(sizes), strict=True)
+        self.row = torch.zeros_like(self.table[:1])
+        pieces = zip(fields.items(), self.row[0].split(sizes), strict=True)
         self.now = {name: piece.view(values.dtype)[: values.shape[1]] for (name, values), piece in pieces}
 
     def upload(self, fields: Fields) -> None:
         rows = torch.cat([_words(values) for values in fields.values()], 1)
         self.table[: len(rows)].copy_(rows)
-
-    def select(self, cursor: Tensor) -> None:
-        torch.index_select(self.table, 0, cursor, out=self._row)
 
 
 def _ends(part: slice) -> tuple[int, int]:

@@ -1,24 +1,28 @@
 """The fused GPU step. A plan is copied to the device once; then a step is one replay of a CUDA graph."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
 
 from ...kernels.gpu.adam import Progress
+from ...kernels.gpu.copies import select
+from ...kernels.gpu.fusion import Launch, compile_together
 from ...kernels.gpu.loss_terms import Examples
 from ...kernels.gpu.losses import add_loss
 from ...kernels.gpu.negatives import Pool, draw_negatives
 from ...kernels.gpu.pack import Source, Tokens, pack
+from ...kernels.gpu.tiles import Choice
 from ...kernels.gpu.workspace import Workspace
 from ..backend import fall_back
 from ..step import Plan, Stepper, until_nan
 from .adam import TritonAdam
 from .calls import flat_pool, loss_of
-from .network import forward_and_back
+from .network import Pass
 from .schedule import Fields, Schedule, plan_fields
 
 ACTIVATION_TYPES = {
@@ -72,6 +76,8 @@ class TritonStepper(Stepper):
     adam: TritonAdam
     graphs = False  # whether steps are captured and replayed
     lenient = False  # whether a graph that fails only warns
+    tiles: Choice = MappingProxyType({})
+    tuner: Callable[["Bucket"], Choice] | None = None  # which chooses `tiles` anew for each bucket
     _bucket: "Bucket | None" = None
     _sources: tuple[Tensor, ...] = ()
 
@@ -97,11 +103,7 @@ class TritonStepper(Stepper):
         if not shares:
             return 0
         columns = [plan.columns[name] for name, _ in self.config.columns]
-        sources = (plan.windows.values, plan.seen.values, *columns)
-        if [*map(_identity, sources)] != [*map(_identity, self._sources)]:
-            self._bucket = None
-            # The host's tensors are kept too, so that nothing else can come to have their addresses.
-            self._sources, self.values = sources, [each.to(self.device).contiguous() for each in sources]
+        self._upload((plan.windows.values, plan.seen.values, *columns))
         held = (0, 0, 0) if self._bucket is None else self._bucket.room
         sequences = max(held[1], min(plan.batch_size, plan.windows.size))
         fields = plan_fields(plan, shares, sequences, self.config, self.settings)
@@ -112,10 +114,23 @@ class TritonStepper(Stepper):
             self._bucket = Bucket(self, fields, *room)
         self.bucket.schedule.upload(fields)
         self.adam.read_weights()
+        if room != held and self.tuner is not None:
+            self.bucket.use(self.tuner(self.bucket))
         if room != held and self.graphs:
             self._adopt_graph(min(2, len(shares)))
         self.bucket.progress.restart()
         return len(shares)
+
+    def _upload(self, sources: tuple[Tensor, ...]) -> None:
+        """An epoch's reordered events go where the last one's were, which keeps the tiles and the graph."""
+        if [*map(len, sources)] != [*map(len, self._sources)]:
+            self._bucket = None
+            self.values = [each.to(self.device, copy=True).contiguous() for each in sources]
+        else:
+            for own, new, old in zip(self.values, sources, self._sources, strict=True):
+                if (new.device, new.data_ptr()) != (old.device, old.data_ptr()):
+                    own.copy_(new)
+        self._sources = sources  # kept, so that nothing else can come to have their addresses
 
     def _alone(self, steps: int) -> list[float]:
         for _ in range(steps):
@@ -154,8 +169,7 @@ class TritonStepper(Stepper):
             self.lenient, "triton", f"the step as a CUDA graph: {fault}", "launching kernels one by one"
         )
         self.graphs = False
-        for sums in (self.adam.state.d_dense, self.adam.state.d_tables):
-            sums.zero_()
+        bucket.use(bucket.space.tiles)
 
 
 class Bucket:
@@ -188,61 +202,83 @@ class Bucket:
 
         like = torch.empty(0, dtype=ACTIVATION_TYPES[precision], device=stepper.device)
         self.space = Workspace(like, tokens, self.config.dim, now["count"], now["key"], precision == "tf32")
-        self.space.reserve(self._add_gradients)
+        self.space.reserve(self._describe)
+        self.use(stepper.tiles)
+
+    def use(self, tiles: Choice) -> None:
+        """Makes `launch` one step with these tiles, and clears whatever faulty launches may have left."""
+        launches = self.space.record(self._describe, tiles)
+        if self.space.device.type == "cuda":
+            compile_together(launches)
+        self.launches = launches if self.updates else launches[: self._gradient_launches]
+        self.launch = functools.partial(_start, self.launches)
+        self._finish = functools.partial(_start, launches[len(self.launches) :])
+        for sums in (self.adam.state.d_dense, self.adam.state.d_tables):
+            sums.zero_()
 
     def step(self) -> None:
         (self.replay or self.launch)()
-
-    def launch(self) -> None:
-        self.schedule.select(self.progress.cursor)
-        self._add_gradients()
-        if self.updates:
-            self._update()
 
     def dry_run(self, launches: Launcher, steps: int) -> Tensor:
         """Each step's loss and gradient norm. Weights and moments stay as they are."""
         self.progress.restart(halted=True)
         for _ in range(steps):
             launches()
-            if not self.updates:
-                self._update()
+            self._finish()
         return self.progress.records[:steps, :2].cpu().clone()
 
-    def _update(self) -> None:
-        self.adam.update(self.schedule.now["scalars"], self.progress, self.touched)
-
-    def _add_gradients(self) -> None:
-        """Of the summed loss. The update divides by the targets' count, so float16 needs no loss scale."""
+    def _describe(self) -> None:
+        """Gradients are of the summed loss, and the update divides them, so float16 needs no loss scale."""
         space, config, objective, now = self.space, self.config, self.objective, self.schedule.now
-        weights, sums, offsets = self.adam.padded, self.adam.sums, now["offsets"]
-        space.rewind()
+        select(space, self.schedule.table, self.progress.cursor, self.schedule.row)
+        network = Pass(space, config, self.adam)
+        space.close()
+
+        tokens, columns = self._pack()
+        if objective.sharing != "position":
+            self._draw()
+        still_seen = self.seen if self.negatives is None or objective.sharing == "batch" else None
+        examples = Examples(now["offsets"], self.targets, self.negatives, still_seen, self.log_q)
+        kind = loss_of(objective, config.items, config.scores == "cosine")
+        table, d_table = self.adam.padded.items.scored, self.adam.sums.items.scored
+
+        def loss(hidden: Tensor) -> Tensor:
+            if not config.blocks:  # then no attention has ended the launch that packs and draws
+                space.close()
+            if objective.sharing == "position":  # these need the packed tokens
+                self._draw()
+            return add_loss(space, hidden, table, examples, kind, now["scalars"], d_table)
+
+        network.add_gradients(tokens, columns, now["offsets"], loss)
+        self.adam.kernels.claim(space, self.touched)
+        space.close()
+        self._gradient_launches = len(space.launches)
+        self.adam.update(space, now["scalars"], self.progress, self.touched)
+
+    def _pack(self) -> tuple[Tokens, list[Tensor]]:
+        """The tokens, and their indices into each small table."""
+        space, config, now = self.space, self.config, self.schedule.now
         positions, space.row_ids = (space.new(space.tokens, dtype=torch.int32) for _ in range(2))
         key_bias = None if config.padding == "masked" else space.new(space.tokens, dtype=torch.float32)
         tokens = Tokens(self.items, positions, space.row_ids, key_bias, self.targets)
-        source = Source(self.values, now["ends"], now["lengths"], offsets, now["first_row"])
+        source = Source(self.values, now["ends"], now["lengths"], now["offsets"], now["first_row"])
         form = (config.max_len, config.position_order, config.first_position)
         columns = [] if config.positions == "none" else [positions]
         for values in self.columns:  # packed like the items, which then overwrite the other results
             columns.append(space.new(space.tokens, dtype=torch.int32))
             pack(space, source._replace(values=values), tokens._replace(items=columns[-1]), *form)
         pack(space, source, tokens, *form)
+        return tokens, columns
+
+    def _draw(self) -> None:
+        now = self.schedule.now
         if self.negatives is not None:
             draw_negatives(
-                space, self.negatives, offsets, now["first_row"], self.seen, self.pool,
-                sharing=objective.sharing, items=config.items,
+                self.space, self.negatives, now["offsets"], now["first_row"], self.seen, self.pool,
+                sharing=self.objective.sharing, items=self.config.items,
             )  # fmt: skip
-        still_seen = self.seen if self.negatives is None or objective.sharing == "batch" else None
-        examples = Examples(offsets, self.targets, self.negatives, still_seen, self.log_q)
-        kind = loss_of(objective, config.items, config.scores == "cosine")
-
-        def loss(hidden: Tensor) -> Tensor:
-            return add_loss(
-                space, hidden, weights.items.scored, examples, kind, now["scalars"], sums.items.scored
-            )
-
-        products = forward_and_back(space, config, weights, sums, tokens, columns, offsets, loss)
-        space.add_weight_gradients(products, self.adam.state.d_dense)
 
 
-def _identity(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.device, tensor.data_ptr(), len(tensor)
+def _start(launches: list[Launch]) -> None:
+    for launch in launches:
+        launch.start()
