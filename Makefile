@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8
 
 .DEFAULT_GOAL := demo
-.PHONY: demo setup test test-triton test-lowest lint docs bench gpu-check gpu-compile clean
+.PHONY: demo setup test test-triton test-lowest lint docs bench gpu-check gpu-compile gpu-work clean
 .PHONY: sanitize check-clang check-no-openmp check-aarch64 check-installs
 
 demo: $(VENV)/.libraries $(VENV)/.package
@@ -52,7 +52,10 @@ gpu-check:
 	$$python -m benchmarks.gpu_check $(ARGS)
 
 gpu-compile: $(VENV)/.tools
-	SASREC_FAST_COMPILE=all $(BIN)/python -m pytest tests/gpu/test_compile.py $(ARGS)
+	SASREC_FAST_COMPILE=$(or $(SET),tiles) $(BIN)/python -m pytest -rs tests/gpu/test_compile.py $(ARGS)
+
+gpu-work: $(VENV)/.tools
+	$(BIN)/python -m benchmarks.gpu_work $(ARGS)
 
 # test-triton-3.6, for example: the Triton tests on another release, which is installed beside the pinned one.
 test-triton-%: setup

@@ -11,6 +11,7 @@ from sasrec_fast.studies.machine import describe
 
 from .harness import datasets, machine, tables, verdict
 from .harness.case import Case
+from .race.tables import verdicts
 
 RESULTS = Path(__file__).parent / "results"
 FORMAT = 1
@@ -25,7 +26,11 @@ def pytest_addoption(parser):
     add("--tiny", action="store_true", help="check the cases on tiny data; the times mean nothing")
     add("--threads", type=int, default=2, help="for every contender; the targets are set for 2")
     add("--rectools", metavar="PYTHON", help="also time RecTools, which this interpreter has")
-    add("--release", metavar="FOLDER", help="also time the server of the built checkout in this folder")
+    add(
+        "--release",
+        metavar="FOLDER",
+        help="also time the training and the server of the built checkout in this folder",
+    )
     add("--results", metavar="FILE", default=RESULTS / "latest.json", help="where the figures are written")
 
 
@@ -136,3 +141,5 @@ def pytest_terminal_summary(terminalreporter, config):
                 terminalreporter.line(line, red="MISSED" in line)
     outcome = "Tiny data: the figures mean nothing" if modes["tiny"] else tables.tally(rows)
     terminalreporter.line(f"\n{verdict.hardware(facts)}\n{verdict.LEGEND}\n{outcome}. Written to {path}")
+    for line in verdicts(rows):
+        terminalreporter.line(line, bold=True)

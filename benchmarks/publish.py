@@ -11,11 +11,10 @@ ROOT = Path(__file__).parents[1]
 RECTOOLS = "rectools[torch]==0.19.0"
 PARTS = {
     "suite": ["benchmarks"],
+    "race": ["benchmarks/test_race.py", "--full"],
     "sweep": ["benchmarks/test_shapes.py", "--full"],
-    "scale": ["benchmarks/test_scale.py", "--full", "-k", "not lazy_adam"],
+    "scale": ["benchmarks/test_scale.py", "--full", "-k", "(csv_to_one_epoch and 20) or memory_of_signals"],
     "lazy": ["benchmarks/test_scale.py", "--full", "-k", "lazy_adam"],
-    "serving": ["benchmarks/test_serving.py"],
-    "rectools": ["benchmarks/test_rectools.py"],
 }
 
 
@@ -44,16 +43,16 @@ def rectools_python(folder):
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 @click.option("--full", is_flag=True, help="Add the long cases, and time slow rivals on whole epochs.")
 @click.option("--rectools-env", type=Path, default=ROOT / ".venv-rectools", help="Made if it is absent.")
-@click.option("--release", type=Path, help="A built checkout of an earlier release, for the serving part.")
+@click.option("--release", type=Path, help="A built checkout of an earlier release, to compare with.")
 def main(parts, full, rectools_env, release):
-    rival = [f"--rectools={rectools_python(rectools_env.resolve())}"] if "rectools" in parts else []
-    failed = []
-    for part in parts or ["suite"]:
+    parts, failed = parts or ["suite"], []
+    rival = [f"--rectools={rectools_python(rectools_env.resolve())}"] if "suite" in parts else []
+    for part in parts:
         options = [
             f"--results=benchmarks/results/{part}.json",
             *["--full"] * full,
-            *rival * (part == "rectools"),
-            *([f"--release={release.resolve()}"] if release and part == "serving" else []),
+            *rival,
+            *([f"--release={release.resolve()}"] if release else []),
         ]
         if call(
             sys.executable, "-m", "pytest", *PARTS[part], "--benchmark-only", "--benchmark-quiet", *options

@@ -1,30 +1,28 @@
-"""Draws the README's picture from the stored speed study: python -m benchmarks.readme_picture"""
+"""Draws the README's picture from the stored race: python -m benchmarks.readme_picture"""
 
-import csv
+import json
 from pathlib import Path
 
 from sasrec_fast.studies.plots import png
 from sasrec_fast.studies.result import Figure, Line, Lines
 
+from .race.tables import timed_curve
+
 ROOT = Path(__file__).parents[1]
-STUDY = ROOT / "benchmarks/results/studies/ml-1m"
-QUALITY = "validation NDCG@10 (sampled)"
 
 
-def rows(table):
-    return list(csv.DictReader((STUDY / f"speed-{table}.csv").read_text(encoding="utf-8").splitlines()))
-
-
-def line(timed):
-    # The PyTorch SASRecs compute the fused one's function, so the study gives them its curve.
-    trained = "SASRec" if timed["model"].startswith("SASRec") else timed["model"]
-    curve = [row for row in rows("curves") if row["model"] == trained]
-    seconds = [int(row["epoch"]) * float(timed["s an epoch"]) for row in curve]
-    label = "sasrec-fast" if timed["model"] == "SASRec" else timed["model"]
-    return Line(label, seconds, [float(row[QUALITY]) for row in curve])
+def panel(data, rows):
+    """We have a row for each rival, and the longest of those curves holds the others."""
+    longest = sorted(rows, key=lambda row: len(row["details"]["curve"]))
+    lines = {row["who"]: Line(row["who"], *zip(*timed_curve(row), strict=True)) for row in longest}
+    names = dict.fromkeys(row["who"] for row in rows)
+    return Lines(
+        data, "seconds of training on 2 cores", "validation NDCG@10", [*map(lines.get, names)], log_x=True
+    )
 
 
 if __name__ == "__main__":
-    title, lines = "MovieLens-1M on 2 CPU cores", [line(timed) for timed in rows("epochs")]
-    panel = Lines(title, "seconds of training", QUALITY, lines, log_x=True)
-    (ROOT / "docs/speed.png").write_bytes(png(Figure("speed", title, [panel])))
+    rows = json.loads((ROOT / "benchmarks/results/race.json").read_text(encoding="utf-8"))["rows"]
+    logs = dict.fromkeys(row["data"] for row in rows)
+    panels = [panel(data, [row for row in rows if row["data"] == data]) for data in logs]
+    (ROOT / "docs/speed.png").write_bytes(png(Figure("speed", "Quality against training time", panels)))

@@ -17,6 +17,7 @@ from .harness.case import OURS
 from .harness.contenders import on
 
 SEQUENCES, NEGATIVES = 128, 32
+SPEEDUP = 2  # over compiled PyTorch, forward and backward together
 
 
 def attention_case(lengths, config, random):
@@ -71,9 +72,8 @@ OPS = {"causal_attention": attention_case, "ffn": ffn_case, "sampled_scores": sc
 @pytest.mark.parametrize(
     "who", [OURS, "eager PyTorch", "compiled PyTorch"], ids=["ours", "eager", "compiled"]
 )
-@pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize("name", OPS)
-def test_op(case, dense, name, direction, who, device, tiny):
+def test_op(case, dense, name, who, device, tiny):
     lengths = torch.as_tensor(dense.split.train.lengths[: 4 if tiny else SEQUENCES], device=device)
     op = OPS[name](
         lengths.clamp(1, dense.config.max_len), dense.config, lambda *s: torch.randn(s, device=device)
@@ -106,12 +106,11 @@ def test_op(case, dense, name, direction, who, device, tiny):
     def best_seconds(passes):
         laps = []
         for _ in range(3):
-            for part, run in zip(("forward", "backward"), passes, strict=False):
-                start = time.perf_counter()
-                run()
-                if device == "cuda":
-                    torch.cuda.synchronize()
-                laps += [time.perf_counter() - start] * (part == direction)
+            start = time.perf_counter()
+            passes[0](), passes[1]()
+            if device == "cuda":
+                torch.cuda.synchronize()
+            laps.append(time.perf_counter() - start)
         return min(laps)
 
     try:
@@ -126,6 +125,12 @@ def test_op(case, dense, name, direction, who, device, tiny):
     ):
         assert (tensor - expected).norm() <= 2e-3 * expected.norm()  # a ReLU at zero may fall either way
 
-    timed, setup, work = (forward, None, 1) if direction == "forward" else (backward, forward, 2)
-    facts = {"data": dense, "who": who, "flops": work * op["flops"] if device == "cpu" else None}
-    case.time(on(f"{name}, {direction}", device), timed, setup=setup, rounds=9, warmup=1, **facts)
+    target = SPEEDUP if (who, device) == ("compiled PyTorch", "cpu") else None
+    for direction, timed, setup, work, least in (
+        ("forward and backward", lambda: (forward(), backward()), None, 3, target),
+        ("forward", forward, None, 1, None),
+        ("backward", backward, forward, 2, None),
+    ):
+        facts = {"data": dense, "who": who, "flops": work * op["flops"] if device == "cpu" else None}
+        what = on(f"{name}, {direction}", device)
+        case.time(what, timed, setup=setup, rounds=15, warmup=3, speedup_at_least=least, **facts)

@@ -7,9 +7,11 @@ import torch
 from sasrec_fast.data import Histories
 from sasrec_fast.evaluation.evaluator import Evaluator, evaluate
 
-from .harness.contenders import LABELS, SASRECS, learner_for, on, twin_of
+from .harness.contenders import LABELS, learner_for, on, twin_of
 
 SPEEDUPS = {"dense": 10, "sparse": 5}
+
+MODELS = ("sasrec", "reference", "tuned")
 
 
 def pair_for(model, dataset, device):
@@ -19,7 +21,7 @@ def pair_for(model, dataset, device):
     return (ours, twin) if model == "sasrec" else (twin, ours)
 
 
-@pytest.mark.parametrize("model", SASRECS)
+@pytest.mark.parametrize("model", MODELS)
 def test_all_users(case, dataset, model, device, full):
     learner, other = pair_for(model, dataset, device)
     sample = dataset.split.test.sample(200)
@@ -48,7 +50,7 @@ def searcher_of(learner):
     return stock
 
 
-@pytest.mark.parametrize("model", SASRECS)
+@pytest.mark.parametrize("model", MODELS)
 def test_one_user(case, dataset, model, device):
     search, other = map(searcher_of, pair_for(model, dataset, device))
     train = dataset.split.train

@@ -17,7 +17,7 @@ EPOCH, ONE, ALL = "an epoch", "top 10 for one user", "top 10 for all users"
 
 def test_beside_rectools(case, dense, request, threads, full, tmp_path):
     if not (python := request.config.getoption("rectools")):
-        pytest.skip("python -m benchmarks.publish rectools installs RecTools and times it")
+        pytest.skip("python -m benchmarks.publish installs RecTools and times it")
     log, train = dense.split.log, dense.split.train
     user = int(np.argsort(train.lengths)[len(train) // 2])  # of median length
 

@@ -41,13 +41,14 @@ def test_epoch_of_popularity(case, dataset):
 
 
 @pytest.mark.parametrize("model", ["sasrec", "tuned"])
-def test_epoch_in_bf16(case, dense, model, device, full):
-    if "bf16" not in choose("auto", torch.empty(0, device=device)).precisions:
+def test_epoch_in_bf16(case, dense, model, full):
+    """On the CPU. test_on_gpu.py has a GPU's 16 bits."""
+    if "bf16" not in choose("auto", torch.empty(0)).precisions:
         pytest.skip("this back end has no bf16 on this machine")
     share, rounds = SHARES[model]
-    targets = {"peak_share_at_least": 0.85} if (model, device) == ("sasrec", "cpu") else {}
-    training = Training(model, dense, device=device, precision="bf16").checked()
-    training.time_epoch(case, on("epoch in bf16", device), 1.0 if full else share, rounds, **targets)
+    targets = {"peak_share_at_least": 0.85} if model == "sasrec" else {}
+    training = Training(model, dense, precision="bf16").checked()
+    training.time_epoch(case, "epoch in bf16", 1.0 if full else share, rounds, **targets)
 
 
 @pytest.mark.parametrize("model", SHARES)

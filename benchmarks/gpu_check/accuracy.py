@@ -1,4 +1,4 @@
-"""Are the answers right, at full size?"""
+"""Are the answers right, at full size? These parts share the GPU, so none of them tunes its tiles."""
 
 from functools import partial
 
@@ -37,8 +37,10 @@ def kernels(work: Workload, precision: str) -> Checks:
             "embed": 1,
             "causal_attention": heads,
             "last_query_attention": heads,
-            "top_k": 1,
+            "top_k": 128,
             "rank": 1,
+            "top_k_with_bonuses": 16,
+            "rank_with_bonuses": 1,
         }
         for learned, sizes in ((torch.float32, mixed), (dtype, uniform)):
             for op, size in sizes.items():
@@ -48,6 +50,10 @@ def kernels(work: Workload, precision: str) -> Checks:
         for op in ("pack", "negatives", "adam"):
             variant = Variant(op, work.device, torch.float32, torch.float32, work.config.dim)
             yield op, partial(against_float64, work, variant)
+        muon = Variant(
+            "muon", work.device, torch.float32, torch.float32, work.config.dim, 2 * work.config.dim
+        )
+        yield "muon", partial(against_float64, work, muon)
         yield "rows past 2^31 numbers", partial(far_rows, work.device)
 
 
@@ -70,7 +76,7 @@ def steps(work: Workload) -> Checks:
     cases = [(precision, paper, Objective()) for precision in (["bf16"] if work.tiny else PRECISIONS)]
     cases += [("bf16", other, Objective("sampled-softmax", 8, sampling="in-batch", sharing="batch"))]
     for precision, config, objective in cases:
-        adam = AdamSettings(lazy=config is other, clip=1.0)
+        adam = AdamSettings(lazy=config is other, clip=1.0, muon=float(config is other))
         variant = StepVariant.of(
             config, StepSettings(objective=objective, adam=adam, precision=precision), work.device
         )
@@ -84,7 +90,7 @@ def replay(work: Workload) -> Checks:
     def compare(precision: str, objective: Objective) -> dict:
         runs = []
         for graphs in (True, False):
-            stepper = work.stepper(TritonBackend(checks=not work.tiny), precision, objective)
+            stepper = work.stepper(TritonBackend(checks=not work.tiny, tiles={}), precision, objective)
             stepper.graphs = graphs
             losses = [
                 loss
@@ -116,7 +122,7 @@ def training(work: Workload) -> Checks:
         return float(((ranks < 10) / (ranks.float() + 2).log2()).mean())
 
     def train(precision: str) -> dict:
-        backend, first = TritonBackend(checks=not work.tiny), work.plan(steps=5)
+        backend, first = TritonBackend(checks=not work.tiny, tiles={}), work.plan(steps=5)
         expected = work.stepper(Backend(), "fp32").run(first)
         stepper = work.stepper(backend, precision)
         before, losses = ndcg(backend, stepper.weights), stepper.run(first)

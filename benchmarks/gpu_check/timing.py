@@ -3,18 +3,18 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
+import triton
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
 from sasrec_fast import Batch, Objective, ReferenceSASRec
-from sasrec_fast.kernels.gpu.tiles import TILES
+from sasrec_fast.kernels.gpu.tiles import OFFERS, Choice, arithmetic_of
 from sasrec_fast.ops.backend import Backend
 from sasrec_fast.ops.triton.backend import TritonBackend
 from sasrec_fast.ops.triton.probes import placed
@@ -23,14 +23,6 @@ from sasrec_fast.ops.triton.samples import Samples
 from .workload import Checks, Workload, largest_difference
 
 OURS = "sasrec-fast"
-# 64 rows stay clear of wgmma with two warps.
-SWEEP = {
-    "pairs": [{"warps": 2}, {"rows": 16, "warps": 2}, {"rows": 64, "warps": 2}],
-    "token_loss": [{"warps": 8}],
-    "linear": [{"rows": 16}, {"warps": 2}, {"depth": 32}],
-    "weight_gradient": [{"depth": 128}, {"rows": 64, "warps": 2}],
-    "rows": [{"rows": 8}, {"rows": 32}],
-}
 
 
 def _compiled(work: Workload, function: Callable) -> Callable:
@@ -49,9 +41,9 @@ def _race(what: str, contenders: dict[str, Callable[[], float]]) -> Checks:
         yield f"{what}, {who}", partial(row, who)
 
 
-def _our_epoch(work: Workload, precision: str, checks: bool = True) -> tuple[float, list[float]]:
-    """Its time, planning and the copy to the device included, and its first losses."""
-    stepper = work.stepper(TritonBackend(checks=checks and not work.tiny), precision)
+def _our_epoch(work: Workload, precision: str, tiles: Choice | None = None) -> tuple[float, list[float]]:
+    """Its time, with planning and the upload, and its first losses. No `tiles` means tuned ones."""
+    stepper = work.stepper(TritonBackend(checks=tiles is None and not work.tiny, tiles=tiles), precision)
     losses = stepper.run(work.plan(steps=1 if work.tiny else 4))
     if not all(map(math.isfinite, losses)):
         raise ArithmeticError(f"the losses are {losses}")
@@ -176,22 +168,26 @@ def _stock_bce(stock: Backend, hidden: Tensor, table: Tensor, ids: Tensor) -> Te
 
 
 def tile_sweep(work: Workload) -> Checks:
-    """An epoch with one entry of the tile table changed. A time counts only if the losses stay the same."""
+    """An epoch with each tile for the paper's model. A time counts only if the losses stay the same."""
     standard = {}
 
-    def row(kind: str, changes: dict) -> dict:
-        with mock.patch.dict(TILES[kind], half=replace(TILES[kind]["half"], **changes)):
-            time, losses = _our_epoch(work, "bf16", checks=False)
+    def row(tiles: Choice) -> dict:
+        try:
+            time, losses = _our_epoch(work, "bf16", tiles)
+        except triton.OutOfResources as error:
+            return {"ok": bool(tiles), "failure": f"left out on this card: {error}"}
         first_time, first_losses = standard.setdefault("run", (time, losses))
         apart = largest_difference(losses, first_losses)
         return {
             "ok": apart <= 2e-3,
             "ms": time,
-            "times the table's": time / first_time,
+            "times the defaults'": time / first_time,
             "losses apart": apart,
         }
 
-    yield "the table as it is", partial(row, "rows", {})
-    cases = [(kind, changes) for kind, options in SWEEP.items() for changes in options]
-    for kind, changes in cases[1:2] if work.tiny else cases:
-        yield f"{kind} with {changes}", partial(row, kind, changes)
+    yield "the defaults", partial(row, {})
+    arithmetic = arithmetic_of(torch.bfloat16, False, work.device)
+    kinds = {kind: OFFERS[kind][arithmetic] for kind in ("attention", "linear", "weight_gradient")}
+    cases = [(kind, index) for kind, tiles in kinds.items() for index in range(1, len(tiles))]
+    for kind, index in cases[:1] if work.tiny else cases:
+        yield f"{kind} with {kinds[kind][index].name}", partial(row, {kind: index})

@@ -59,12 +59,14 @@ class Case:
         at_most=None,
         speedup_at_least=None,
         peak_share_at_least=None,
+        details=None,
     ):
         """Adds times taken elsewhere, and gives their median.
 
         Rows with the same `what` and `data` (a Dataset or a name) are compared with ours at the end.
         `flops` is the useful work in one `what`. The targets are seconds, how many times faster than this
         rival we must be, and a share of the machine's fp32 peak from 0 to 1. Those two may be lists.
+        `details` are stored with the row.
         """
         low, median, high = np.quantile(seconds, [0.25, 0.5, 0.75]).tolist()
         timing = {
@@ -73,6 +75,7 @@ class Case:
             "rounds": len(seconds),
             "timed_share": timed_share,
             "flops": flops,
+            "details": details,
         }
         targets = {"speedup_at_least": speedup_at_least, "peak_share_at_least": peak_share_at_least}
         self._add(what, data, who, median, "s", at_most=at_most, **timing, **targets)

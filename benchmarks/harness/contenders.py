@@ -11,11 +11,21 @@ from sasrec_fast.studies.options import LABELS as MODEL_LABELS
 from sasrec_fast.studies.runs import Job
 from sasrec_fast.studies.timing import Stopwatch
 from sasrec_fast.training.presets import resolve
+from sasrec_fast.training.randomness import own_randomness, seed_generators
 
 from .case import OURS
+from .graphed import GraphedLearner
 
-LABELS = MODEL_LABELS | {"sasrec": OURS}
-SASRECS = ("sasrec", "reference", "tuned")
+LABELS = MODEL_LABELS | {"sasrec": OURS, "graphed": "SASRec, compiled PyTorch in a CUDA graph"}
+SASRECS = ("sasrec", "reference", "tuned", "graphed")
+
+
+class GraphedJob(Job):
+    def learner(self, items, users):
+        with own_randomness():
+            seed_generators(self.settings.seed)
+            compiler = "aot_eager" if self.settings.device == "cpu" else "inductor"
+            return GraphedLearner(self.settings, items, users, compiler)
 
 
 def on(what, device):
@@ -26,8 +36,9 @@ def job_for(model, dataset, **changes):
     """With the paper's settings for the dataset. The GRU takes SASRec's length and dropout."""
     if model == "gru":
         changes = {"max_len": dataset.config.max_len, "dropout": dataset.config.dropout} | changes
-    settings = resolve(dataset.split, dataset.preset, model=model.replace("tuned", "reference"), **changes)
-    return Job(LABELS[model], settings, tuned=model == "tuned")
+    base = "reference" if model in ("tuned", "graphed") else model
+    settings = resolve(dataset.split, dataset.preset, model=base, **changes)
+    return (GraphedJob if model == "graphed" else Job)(LABELS[model], settings, tuned=model == "tuned")
 
 
 def learner_for(model, dataset, **changes):
@@ -62,6 +73,8 @@ class Training(Stopwatch):
             self._check_ours()
         elif self.model in SASRECS:
             self._check_stock()
+            if self.model == "graphed":  # whose step is not the code that was just checked
+                self._check_learning()
         else:
             self._check_learning()
         self.learner.network.train()
@@ -90,7 +103,8 @@ class Training(Stopwatch):
             self.dataset.split.train, config.max_len, settings.windows, np.random.default_rng(0)
         )
         lengths = (windows.ends - windows.starts - 1)[: (steps or self.steps) * settings.batch_size]
-        tokens, pairs = int(lengths.sum()), int((lengths * (lengths + 1) // 2).sum())
+        keys = np.minimum(lengths, config.span)
+        tokens, pairs = int(lengths.sum()), int((keys * lengths - keys * (keys - 1) // 2).sum())
         linear = (3 + config.output_projection) * config.dim + 2 * config.hidden_dim
         scored = config.items if settings.loss == "softmax" else 1 + settings.negatives
         return 6 * config.dim * (config.blocks * (linear * tokens + 2 * pairs) + scored * tokens)

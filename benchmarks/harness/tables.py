@@ -1,5 +1,6 @@
 """A run's judged rows as the tables and texts that update_docs.py puts into the docs."""
 
+from ..race import tables as race
 from .case import OURS
 from .verdict import COLUMNS, amount, cells, hardware, scaled_from
 
@@ -13,9 +14,10 @@ def for_docs(rows, machine, topics):
     groups["weak_spots"] = [row for row in groups["weak_spots"] if row not in estimates]
     epochs = [row for row in groups["training"] if row["what"] == "epoch"]
     groups["training"] = [row for row in groups["training"] if row not in epochs]
-    tables = {topic: _by_case(group) for topic, group in groups.items()} | {
+    tables = {topic: _by_case(group) for topic, group in groups.items() if topic != "race"} | {
         "epochs": _table(COLUMNS[1:], [cells(row)[1:] for row in epochs]),
         "headline": _pivot([row for row in epochs if row["who"] != "Popularity"], ["who"], "data", _brief),
+        "race": race.table(groups.get("race", [])),
         "weak_spot_ratios": _pivot(estimates, ["data", "who"], "what", _brief),
     }
     absent = {name: "Not measured in this run." for name, table in tables.items() if not table["rows"]}

@@ -18,6 +18,8 @@ def judged(rows, peak):
             if ours is not None and row is not ours and "low" in row and "low" in ours:
                 row["speedup"] = row["value"] / ours["value"]
                 row["speedup_range"] = [row["low"] / ours["high"], row["high"] / ours["low"]]
+            elif row.get("details", {}).get("out_of_reach"):  # a quality that we never reach
+                row["speedup"], row["speedup_range"] = 0, [0, 0]
             if "flops" in row:
                 row["gflops"] = row["flops"] / row["value"] / 1e9
                 if peak:
