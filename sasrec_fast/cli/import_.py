@@ -49,6 +49,7 @@ def command(
 ) -> None:
     """Convert another implementation's checkpoint FILE into a model folder."""
     from ..compat import import_checkpoint
+    from ..recommender.replacing import keep_for_roll_back
     from ..recommender.storage import check_destination
 
     check_destination(out)
@@ -56,6 +57,7 @@ def command(
     model = import_checkpoint(file, source, heads, ids=ids, encoding=encoding, **options)
     if titles is not None:
         model.add_titles(titles, encoding=encoding)
+    keep_for_roll_back(out)
     model.save(out)
     sizes = {name: getattr(model.settings, name) for name in ("dim", "heads", "blocks", "max_len")}
     described = ", ".join(f"{name} {value}" for name, value in sizes.items())

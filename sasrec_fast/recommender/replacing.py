@@ -68,10 +68,7 @@ class Replacement:
             if not self.force:
                 self._compare(old, new)
         if old or own_block_version(self.folder):
-            previous = beside(self.folder, "previous")
-            with replacing_folder(previous, OWN_FILES, last=MANIFEST) as draft:
-                copy_files(self.folder, draft)
-            logger.info(f"the old model is kept in {previous}")
+            _keep_as_previous(self.folder)
 
     def _compare(self, old: Model, new: Model) -> None:
         if not (fault := self._fault_in_ranking(old, new) or self._fault_in_report(old, new)):
@@ -158,12 +155,26 @@ def beside(folder: Path, name: str) -> Path:
     return folder / f".{name}" if is_fixed(folder) else folder.with_name(f"{folder.name}.{name}")
 
 
+def keep_for_roll_back(path: str | Path) -> None:
+    """The model at `path`, if any, before one that no run has checked takes its place."""
+    folder = check_destination(path)
+    if is_model(folder) and (own_block_version(folder) or _intact(folder, Settings(device="cpu"))):
+        _keep_as_previous(folder)
+
+
+def _keep_as_previous(folder: Path) -> None:
+    check_destination(previous := beside(folder, "previous"))
+    with replacing_folder(previous, OWN_FILES, last=MANIFEST) as draft:
+        copy_files(folder, draft)
+    logger.info(f"the old model is kept in {previous}")
+
+
 def roll_back(path: str | Path) -> str:
     """A model and the one that it replaced change places. Gives the version that is now at `path`."""
     folder = check_destination(path)
     if not is_model(previous := beside(folder, "previous")):
         raise InputError(
-            f"there is no earlier model in {previous}: `train` keeps one when it replaces {path}"
+            f"there is no earlier model in {previous}: `train` and `import` keep one when they replace {path}"
         )
     version = own_block_version(previous) or load_model(previous, recorded=False).version
     if not is_model(folder):

@@ -203,6 +203,15 @@ def test_a_folder_that_is_no_model_is_left_alone(original):
     assert [file.name for file in Path("notes").iterdir()] == ["mine.txt"]
 
 
+def test_a_model_that_is_replaced_can_be_brought_back(original):
+    command = "import model.pth --source pmixer-2024 --out m --heads"
+    assert cli(f"{command} 1").exit_code == 0 and not Path("m.previous").exists()
+    assert "m.previous" in cli(f"{command} 2").stderr and Recommender.load("m").settings.heads == 2
+    Path("m/weights.safetensors").write_bytes(b"")  # a damaged model must not push the whole one out
+    assert cli(f"{command} 2").exit_code == cli("rollback m").exit_code == 0
+    assert Recommender.load("m").settings.heads == 1
+
+
 def test_a_file_of_ids_is_read_in_the_given_encoding(original):
     ids = [f"café {row}" for row in range(ITEMS)]
     Path("ids.txt").write_text("\n".join(ids), encoding="cp1252")
