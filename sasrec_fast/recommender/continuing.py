@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +16,9 @@ from ..spec.settings import MACHINE_SETTINGS, NETWORK_SETTINGS, SASREC_MODELS, S
 from ..training import presets
 from ..training.hardware import can_train, settled
 from ..training.models import settings_from
+from .adding import without_added
 from .model import Model
+from .storage import load_model
 
 # A trained model is near a good optimum, which the rate that trained it from nothing would leave.
 _CONTINUED_LR_FACTOR = 0.25
@@ -29,6 +33,13 @@ _FIXED_BY_WEIGHTS = (
 )
 RUN_LENGTH = ("epochs", "patience", "time_limit")
 _FREE_ON_RESUME = (*RUN_LENGTH, *MACHINE_SETTINGS)
+
+
+def model_to_continue(start: Model | str | Path, data: object, block: str) -> Model:
+    old = start if isinstance(start, Model) else load_model(start, block=block)
+    # A split that was read in the model's catalogue has rows for its added items too.
+    whole = isinstance(data, Split) and data.log.items == old.items.grown(data.log.items)
+    return replace(old, added=0) if whole else without_added(old)
 
 
 def inherited_values(model: Model, preset: str | None) -> dict[str, Any] | None:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from ..data import Histories, Ids, ItemInfo, Log, Split
+from ..data import Histories, Ids, ItemInfo, Log
 from ..data.ids import id_text
 from ..data.read import check_outside
 from ..errors import InputError, check_choice
@@ -21,25 +21,26 @@ from ..model.attention import attention_maps
 from ..model.learner import Learner, Processes
 from ..model.network import SASRec
 from ..model.parameters import SASRecParameters
-from ..spec.columns import GAP
 from ..spec.packed import Packed
-from ..spec.settings import COUNTING_MODELS, PROTOCOLS, Settings, checked
+from ..spec.settings import COUNTING_MODELS, PROTOCOLS, Settings
+from ..spec.values import positive
 from ..training.events import Callback
 from ..training.presets import PRESET_NAMES, check_overrides, with_code
-from .adding import add_items, without_added
+from .adding import add_items
+from .asking import Asking
 from .breakdown import Breakdown
 from .comparing import Comparison, compare
+from .continuing import model_to_continue
 from .describing import Described
-from .details import request_columns
 from .fitting import Fitting
-from .lookups import Items, as_list, known_rows
+from .lookups import Items, known_rows
 from .model import Model
-from .queries import Query, answer, for_customer, last_time
+from .queries import Query, answer
 from .reasons import Explanation, explain
-from .recommendations import Attention, Recommendation, Recommendations, UserLists
+from .recommendations import Attention, Recommendations, UserLists
 from .rules import Rules
-from .search import Found, Search
-from .source import Source
+from .search import Search
+from .source import Source, histories_in
 from .storage import check_destination, load_model, save_model
 from .titles import check_item_info, matching, read_item_info
 from .together import bought_together
@@ -113,17 +114,8 @@ class Recommender:
             raise InputError("resume needs `out`, beside which the checkpoint lies")
         folder = None if out is None else check_destination(out)
         check_outside(data, out)
-        old = None
-        if start_from is not None:
-            block = self._overrides.get("block", "")
-            old = (
-                start_from._model
-                if isinstance(start_from, Recommender)
-                else load_model(start_from, block=block)
-            )
-            # A split that was read in the model's catalogue has rows for its added items too.
-            whole = isinstance(data, Split) and data.log.items == old.items.grown(data.log.items)
-            old = replace(old, added=0) if whole else without_added(old)
+        start = start_from._model if isinstance(start_from, Recommender) else start_from
+        old = None if start is None else model_to_continue(start, data, self._overrides.get("block", ""))
         fitting = Fitting(
             source=Source.of(data, options),
             preset=self._preset,
@@ -131,7 +123,7 @@ class Recommender:
             old=old,
             out=folder,
             resume=resume,
-            seeds=_positive("seeds", seeds),
+            seeds=positive("seeds", seeds),
             callbacks=callbacks,
             team=team,
             described=Described.read(items, item_vectors, options.get("encoding")),
@@ -166,7 +158,7 @@ class Recommender:
         The `sampled` protocol ranks among `negatives` items, drawn by `sampling` with this `seed`.
         """
         check_choice("held-out set", on, ("test", "validation"))
-        sample = None if users is None else _positive("users", users)
+        sample = None if users is None else positive("users", users)
         learner, log, cases = unlearnt_cases(self._as_edited(), Source.of(data, options), on, sample)
         found = evaluate(
             learner,
@@ -197,7 +189,7 @@ class Recommender:
     ) -> Comparison:
         """This model's metric less the other's, on the same cases, which neither has learnt from."""
         check_choice("held-out set", on, ("test", "validation"))
-        sample, source = None if users is None else _positive("users", users), Source.of(data, options)
+        sample, source = None if users is None else positive("users", users), Source.of(data, options)
         ranking = {"exclude_seen": exclude_seen, "negatives": negatives, "sampling": sampling, "seed": seed}
         a, b = self._as_edited(), other._as_edited()
         return compare(a, b, source, on, sample, protocol, metric.lower(), **ranking)
@@ -224,10 +216,12 @@ class Recommender:
         The list keeps to the ids in `allow` and to `categories`, and leaves out the ids in `deny`. Unknown
         ids are skipped, with a warning unless `warn` is off. It is safe to call from several threads.
         """
-        query = self._query(history, k, user, exclude_seen, allow, deny, categories, warn, times, events)
+        query = self._asking.query(
+            history, k, user, exclude_seen, allow, deny, categories, warn, times, events
+        )
         if warn and not len(query.history) and not self._model.counts.any():
             warnings.warn("an imported model does not know which items are popular", stacklevel=2)
-        return self._answered(query, answer(self._search, [query])[0])
+        return self._asking.answered(query, answer(self._search, [query])[0])
 
     def recommend_batch(
         self, requests: Iterable[Mapping[str, Any]], *, warn: bool = True
@@ -236,11 +230,13 @@ class Recommender:
         asked: list[Query | InputError] = []
         for request in requests:
             try:
-                asked.append(self._query(**request, warn=warn))
+                asked.append(self._asking.query(**request, warn=warn))
             except InputError as error:
                 asked.append(error)
         found = iter(answer(self._search, [each for each in asked if isinstance(each, Query)]))
-        return [self._answered(each, next(found)) if isinstance(each, Query) else each for each in asked]
+        return [
+            self._asking.answered(each, next(found)) if isinstance(each, Query) else each for each in asked
+        ]
 
     def rank(
         self,
@@ -256,14 +252,14 @@ class Recommender:
         warn: bool = True,
     ) -> Recommendations:
         """The known and available candidates, best first, with `recommend`'s scores. Seen ones stay."""
-        query = self._query(history, 1, user, False, allow, deny, categories, warn, times, events)
+        query = self._asking.query(history, 1, user, False, allow, deny, categories, warn, times, events)
         rows, strangers = known_rows(self.items, candidates, "candidates", warn)
         chosen = list(dict.fromkeys(query.choice.among(rows).tolist()))
         parts = self._search.parts(query.history.tolist(), chosen, query.user, query.columns)
         scores = np.sum(list(parts.values()), 0)
         order = np.argsort(-scores, kind="stable").tolist()
         found = scores[order].tolist(), [chosen[place] for place in order]
-        return self._answered(query._replace(unknown=query.unknown + strangers), found)
+        return self._asking.answered(query._replace(unknown=query.unknown + strangers), found)
 
     def explain(
         self,
@@ -275,7 +271,7 @@ class Recommender:
         events: Items | None = None,
     ) -> list[Explanation]:
         """The parts of each known item's score after this history, and the reasons in words."""
-        query = self._query(history, user=user, warn=False, times=times, events=events)
+        query = self._asking.query(history, user=user, warn=False, times=times, events=events)
         rows = known_rows(self.items, items, "items", warn=True)[0]
         return explain(self._search, query.history.tolist(), rows.tolist(), query.user, query.columns)
 
@@ -291,8 +287,11 @@ class Recommender:
         **options: Any,
     ) -> UserLists:
         """Every user's list, worked out a block at a time as the result is iterated over or written."""
-        size, allowed = self._k(k), self._rules.only_mask(self._rules.choice(allow, deny, categories, True))
-        log = self._log(data, options)
+        size, allowed = (
+            self._asking.length(k),
+            self._rules.only_mask(self._rules.choice(allow, deny, categories, True)),
+        )
+        log = histories_in(self._model, data, options)
         hide = self.settings.exclude_seen if exclude_seen is None else exclude_seen
         users, seen = self._model.user_rows(log), log.histories if hide else None
         blocks = partial(self._search.many, log.histories, users, size, seen, allowed)
@@ -312,25 +311,27 @@ class Recommender:
         """The items whose vectors are nearest to this one's by cosine, or those bought `together` with it."""
         if self.settings.model in COUNTING_MODELS:
             raise InputError(f"a {self.settings.model} model has no notion of similar items")
-        query = self._query([item], k, None, True, allow, deny, categories, warn and item in self.items)
+        query = self._asking.query(
+            [item], k, None, True, allow, deny, categories, warn and item in self.items
+        )
         if not len(query.history):
             raise InputError(f"the model does not know the item {id_text(item)!r}")
         row, choice = int(query.history[0]), query.choice
         if together:
-            return self._answered(query, bought_together(self._search, row, query.k, choice))
-        return self._answered(query, self._search.similar(row, query.k, choice.denied, choice.allowed))
+            return self._asking.answered(query, bought_together(self._search, row, query.k, choice))
+        return self._asking.answered(query, self._search.similar(row, query.k, choice.denied, choice.allowed))
 
     def find_items(self, text: str, k: int = 10) -> list[str]:
         """The most popular items that have each of these words in their title or id."""
-        return list(islice(matching(self._model, text), self._k(k)))
+        return list(islice(matching(self._model, text), self._asking.length(k)))
 
     def use_log(self, data: Any, **options: Any) -> None:
         """Keeps each user's history in memory, for calls that name a `user`. It is never saved."""
-        self._customers = self._log(data, options)
+        self._customers = histories_in(self._model, data, options)
 
     def history_of(self, user: object) -> list[str]:
         """The user's items in the log that `use_log` was given, without those that the model lacks."""
-        return self.items.texts(self._query(user=user, warn=False).history)
+        return self.items.texts(self._asking.query(user=user, warn=False).history)
 
     def was_trained_on(self, user: object) -> bool:
         """Whether the model has a record of this user. Only a log with times leaves one."""
@@ -361,7 +362,7 @@ class Recommender:
 
     def export_vectors(self, folder: str | Path, log: Any = None, **options: Any) -> None:
         """Writes item_vectors.npy and item_ids.json; with a log, user_vectors.npy and user_ids.json too."""
-        log = None if log is None else self._log(log, options)
+        log = None if log is None else histories_in(self._model, log, options)
         export_vectors(self._search, Path(folder), log, None if log is None else self._model.user_rows(log))
 
     def add_titles(self, items: Any, *, encoding: str | None = None) -> None:
@@ -456,6 +457,10 @@ class Recommender:
         rules = self._cached_rules = self._cached_rules or Rules(self._model)
         return rules
 
+    @property
+    def _asking(self) -> Asking:
+        return Asking(self._model, self._rules, self._customers)
+
     def _as_edited(self) -> Model:
         """The weights from before the refit say nothing about a network that has been edited since."""
         model = self._model
@@ -468,51 +473,3 @@ class Recommender:
         self._editable *= model is self._stored
         self._stored, self._cached_search, self._cached_rules, self._customers = model, None, None, None
         return self
-
-    def _k(self, k: int) -> int:
-        return min(_positive("k", k), self._model.learner.items)
-
-    def _query(
-        self,
-        history: Items = (),
-        k: int = 10,
-        user: object = None,
-        exclude_seen: bool | None = None,
-        allow: Items | None = None,
-        deny: Items | None = None,
-        categories: Items | None = None,
-        warn: bool = True,
-        times: Items | None = None,
-        events: Items | None = None,
-    ) -> Query:
-        model, history = self._model, as_list(history, "history")
-        rows, unknown = known_rows(model.items, history, "history", warn)
-        choice = self._rules.choice(allow, deny, categories, warn)
-        hide = model.learner.settings.exclude_seen if exclude_seen is None else exclude_seen
-        query = Query(rows, self._k(k), hide, choice, unknown + choice.unknown)
-        if times is not None or events is not None:
-            known, since = model.items.rows(history) > 0, last_time(self._customers, user)
-            columns, strange = request_columns(model.learner.settings, known, times, events, warn, since)
-            query = query._replace(columns=columns, unknown_events=strange)
-        return query if user is None else for_customer(query, user, self._customers, model, warn)
-
-    def _answered(self, query: Query, found: Found) -> Recommendations:
-        model, (scores, rows) = self._model, found
-        entries = map(Recommendation, model.items.texts(rows), scores)
-        unknown, popular = dict.fromkeys(query.unknown), not len(query.history)
-        return Recommendations(
-            entries, unknown, popular, model.titles, query.unknown_user, query.unknown_events
-        )
-
-    def _log(self, data: Any, options: dict[str, Any]) -> Log:
-        """In the model's rows, without guests, and without the events whose items it lacks."""
-        log = Source.of(data, options, splits=False).log_for(self._model).without_guests()
-        has_gaps = GAP in log.histories.columns
-        times = log.times[log.histories.items != 0] if has_gaps and log.times is not None else None
-        return replace(log, histories=log.histories.known(), times=times)
-
-
-def _positive(name: str, value: int) -> int:
-    if (value if type(value) is int else checked(name, value, int)) < 1:
-        raise InputError(f"{name} must be at least 1, not {value}")
-    return int(value)

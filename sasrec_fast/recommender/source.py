@@ -12,6 +12,7 @@ from ..data import Ids, Log, ReadOptions, Split, SplitOptions
 from ..data.gaps import with_gaps
 from ..data.read import LATER_FILTERS, read_parts
 from ..errors import InputError, check_choice
+from ..spec.columns import GAP
 from .model import Model
 
 logger = logging.getLogger("sasrec_fast")
@@ -106,6 +107,14 @@ class Source:
         return with_inputs_of(
             model, in_rows_of(self.as_read_for(model).parts(SplitOptions())[0], model.items)
         )
+
+
+def histories_in(model: Model, data: Any, options: dict[str, Any]) -> Log:
+    """In the model's rows, without guests, and without the events whose items it lacks."""
+    log = Source.of(data, options, splits=False).log_for(model).without_guests()
+    has_gaps = GAP in log.histories.columns
+    times = log.times[log.histories.items != 0] if has_gaps and log.times is not None else None
+    return replace(log, histories=log.histories.known(), times=times)
 
 
 def with_inputs_of(model: Model, log: Log) -> Log:

@@ -48,6 +48,12 @@ def checked(name: str, value: Any, kind: Any) -> Any:
     return value if isinstance(value, Code) else plain(value)  # numpy's numbers do not go into JSON
 
 
+def positive(name: str, value: int) -> int:
+    if (value if type(value) is int else checked(name, value, int)) < 1:
+        raise InputError(f"{name} must be at least 1, not {value}")
+    return int(value)
+
+
 def check_types(values: Any) -> None:
     """Puts each field of a frozen dataclass through `checked`, but for collections."""
     for field in fields(values):

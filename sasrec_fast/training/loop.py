@@ -54,6 +54,8 @@ def train(
     `last_epoch` stops short without changing the schedule. `inherited` weights are trained as they are,
     whatever `init` says. The run takes `time_share` of the time limit.
     """
+    if learner.settings.model not in COUNTING_MODELS:
+        _check_has_targets(split, inherited)
     if learner.warm is None:
         learner.warm = split.train.item_counts(learner.items) > 0
     settings, mixing = learner.settings, mixing or Mixing(split)
@@ -357,16 +359,23 @@ class _Run:
             )
 
 
+def _check_has_targets(split: Split, inherited: bool) -> None:
+    if (split.train.lengths < 2).all():
+        held = len(split.validation) + len(split.test)
+        raise InputError(
+            f"nothing to learn from: none of the {len(split.train):,} users has 2 training events"
+            + (f" once {held:,} are held out. --split none trains on them all" if held else "")
+            + (
+                ". A model holds no histories, so give --from a log that has these users' earlier events too"
+                if inherited
+                else ". Is the user column the right one (--user-col)?"
+            )
+        )
+
+
 def _unusable_users(split: Split, learner: Learner) -> tuple[int, int]:
     lengths = split.train.lengths
     short = int((lengths < 2).sum())
-    if short == len(lengths) and learner.settings.model not in COUNTING_MODELS:
-        held = len(split.validation) + len(split.test)
-        raise InputError(
-            f"nothing to learn from: none of the {short:,} users has 2 training events"
-            + (f" once {held:,} are held out. --split none trains on them all" if held else "")
-            + ". Is the user column the right one (--user-col)?"
-        )
     if not learner.settings.unseen_negatives:
         return short, 0
     long_enough = split.train.select(lengths >= max(2, learner.items))

@@ -111,3 +111,10 @@ def test_a_damaged_model_is_replaced_and_never_becomes_the_previous_one(folder, 
     with pytest.warns(UserWarning, match="replaced unchecked"):
         Recommender(model="popularity").fit(shop, out=folder)
     assert roll_back(folder) == good
+
+
+def test_a_day_with_one_event_a_user_asks_for_the_earlier_ones(folder, histories, table):
+    before, day = version(folder), table({user: items[-1:] for user, items in histories.items()})
+    with pytest.raises(InputError, match="earlier events too"):
+        Recommender().fit(day, out=folder, start_from=folder)
+    assert version(folder) == before
