@@ -50,18 +50,18 @@ class Adam {
   };
 
   struct Update {
-    float gradient_scale, mean_rate, square_rate, eps, kept, step_size;
+    float gradient_scale, mean_rate, square_rate, twice_eps, kept, twice_step;
 
     ALWAYS_INLINE Floats moved(Floats value, Floats mean, Floats square) const {
-      return multiply_add(mean / (quick_sqrt(square) + eps), splat(-step_size), value);
+      return multiply_add(mean / twice_sqrt_plus(square, splat(twice_eps)), splat(-twice_step), value);
     }
 
     // From how far the gradient is from its mean, and its square from that one's.
     ALWAYS_INLINE void advance(Floats& value, Floats& mean, Floats& square, Floats gap,
-                               Floats square_gap) const {
+                               Floats square_gap, bool decays = true) const {
       mean = multiply_add(gap, splat(mean_rate), mean);
       square = multiply_add(square_gap, splat(square_rate), square);
-      value = moved(value * kept, mean, square);
+      value = moved(decays ? value * kept : value, mean, square);
     }
 
     ALWAYS_INLINE void operator()(float* values, const float* gradient, float* means, float* squares,
@@ -154,9 +154,9 @@ class Adam {
     const Update update{float(0 < settings.clip && settings.clip < norm ? settings.clip / norm : 1),
                         float(1 - settings.beta1),
                         float(1 - settings.beta2),
-                        float(settings.eps * root),
+                        float(2 * settings.eps * root),
                         float(1 - rate * settings.weight_decay),
-                        float(rate * root / (1 - std::pow(settings.beta1, step + 1)))};
+                        float(2 * rate * root / (1 - std::pow(settings.beta1, step + 1)))};
     const bool puts_off = may_put_off && !settings.lazy && rows.size * SPARSE_FROM <= all_rows();
     if (puts_off)
       taken.resize(all_rows());
@@ -348,9 +348,12 @@ class Adam {
         UNROLL for (int a = 0; a < 3; ++a) state[v][a] =
             load_first(arrays[a] + (vector + v) * LANES, count(v));
       }
-      for (const Update* update = first; update < last; ++update) {
-        UNROLL for (auto& [value, mean, square] : state) update->advance(value, mean, square, -mean, -square);
-      }
+      with_flag(settings.weight_decay, [&](auto decays) __attribute__((always_inline)) {
+        for (const Update* update = first; update < last; ++update) {
+          UNROLL for (auto& [value, mean, square] : state)
+              update->advance(value, mean, square, -mean, -square, decays);
+        }
+      });
       UNROLL for (int v = 0; v < WIDTH; ++v) {
         UNROLL for (int a = 0; a < 3; ++a)
             store_first(arrays[a] + (vector + v) * LANES, state[v][a], count(v));

@@ -31,6 +31,7 @@ inline std::pair<Index, int> pack(const Ragged& histories, Index count, PackForm
   if (form.attended) room = std::min(room, out.key_bias.size);
   Index at = 0;
   int longest = 0;
+  histories.prefetch_ends(0, count);
   for (Index s = 0; s < count; ++s) {
     const int length = int(std::clamp<Index>(histories.length(s) - with_targets, 0, form.max_len));
     const int pad = form.attended && length < form.max_len;
@@ -79,9 +80,11 @@ class Negatives {
     out.exactly(Index(own ? sequences.tokens : batch ? 1 : sequences.count) * count, "room for negatives");
     row_ids.exactly(sequences.tokens, "row ids");
     const Index groups = batch ? 1 : sequences.count,
-                size = divide_up(groups, std::clamp<Index>(out.size / 256, 1, 8 * threads));
+                size = divide_up(groups, std::clamp<Index>(out.size / 1024, 1, 8 * threads));
     parallel_for(groups ? divide_up(groups, size) : 0, threads, [&](Index task) {
-      for (Index s = task * size; s < std::min(groups, (task + 1) * size); ++s) {
+      const Index last = std::min(groups, (task + 1) * size);
+      if (seen && !batch) seen.prefetch_ends(task * size, last);
+      for (Index s = task * size; s < last; ++s) {
         const Index first = own ? sequences.offsets[s] : s, rows = own ? sequences.length(int(s)) : 1;
         uint32_t* const bits = reinterpret_cast<uint32_t*>(out.data) + first * count;
         const uint32_t columns = uint32_t(count);  // a copy, which the stores below cannot change

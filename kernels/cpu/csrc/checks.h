@@ -69,6 +69,10 @@ struct Ragged {
   const int32_t* begin(Index row) const { return values + starts[row]; }
   const int32_t* end(Index row) const { return values + ends[row]; }
   Index length(Index row) const { return ends[row] - starts[row]; }
+  // A batch's rows lie anywhere in the log, and a short one is little more than its two ends.
+  void prefetch_ends(Index first, Index last) const {
+    for (Index row = first; row < last; ++row) prefetch(begin(row)), prefetch(end(row));
+  }
   bool sorted_row_has(Index row, int32_t item) const {
     return std::binary_search(begin(row), end(row), item);
   }

@@ -1,4 +1,4 @@
-// The arithmetic of each loss, for one vector of tokens. sasrec_fast.config.Objective defines them.
+// The arithmetic of each loss, for one vector of tokens. Objective, in spec/config.py, defines them.
 #pragma once
 
 #include <cmath>

@@ -1,4 +1,4 @@
-// Counter-based random numbers: the same bits as sasrec_fast/ops/counters.py, which explains them.
+// Counter-based random numbers: the same bits as ops/definition/counters.py, which explains them.
 #pragma once
 
 #include <cmath>

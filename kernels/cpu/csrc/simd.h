@@ -146,13 +146,14 @@ ALWAYS_INLINE Floats sqrt(Floats x) {
 #endif
 }
 
-// The root of a finite x, to a rounding. It leaves the divider, which is slow, free for a division beside it.
-ALWAYS_INLINE Floats quick_sqrt(Floats x) {
+// 2 sqrt(x) + addend for a finite x, to two roundings. The doubling spares Newton's step a product, and the
+// divider, which is slow, stays free for a division beside it.
+ALWAYS_INLINE Floats twice_sqrt_plus(Floats x, Floats addend) {
 #if defined(__AVX512F__)
   const Floats inverse = _mm512_maskz_rsqrt14_ps(0xFFFF, max(splat(0x1p-126f), x)), root = x * inverse;
-  return multiply_add(multiply_add(-root, root, x), inverse * .5f, root);
+  return multiply_add(root, multiply_add(-root, inverse, splat(3)), addend);
 #else
-  return sqrt(x);
+  return multiply_add(sqrt(x), splat(2), addend);
 #endif
 }
 
