@@ -39,7 +39,8 @@ def request_columns(
             known_types = ", ".join(settings.event_types)
             warnings.warn(f"the model knows no event type {min(strange)!r}, only {known_types}", stacklevel=4)
         columns[TYPE] = np.array([*map(type_code, names)], np.uint32)
-    return {name: columns[name][known] for name, _ in settings.columns() if name in columns}, strange
+    read = {name: columns[name][known] for name, _ in settings.columns() if name in columns}
+    return {name: column for name, column in read.items() if column.any()}, strange  # all unknown is as none
 
 
 def joined_columns(parts: list[tuple[int, Columns]]) -> Columns:
