@@ -1,5 +1,7 @@
 """First weights from counted transitions, which a network would spend its first epochs on finding."""
 
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,7 @@ from ..signals.transitions import EARLIER, LATER
 # Chosen on validation data: docs/presets.md has the reasons.
 _ROW_LENGTH = 0.3
 _BRANCH_SCALE, _POSITION_SCALE = 0.1, 0.3  # so that the last item's row reaches the scores
+_QUERY_SCALE, _MEAN_SHARE = 0.2, 0.25
 _ROUNDS = 2  # of subspace iteration; more would blur each item's own neighbours
 _POPULARITY_SCALE, _POPULARITY_LEANING = 0.15, 0.5
 _SHARED_ROWS = 4096  # in one exchange between processes
@@ -35,11 +38,29 @@ def start_from_transitions(
     for table in network.item_table.trained():
         torch.where(rows.any(1, keepdim=True), rows, table.detach(), out=table.detach())
     for block in network.blocks:
-        for name, weight in block.named_parameters():
-            if name in ("out.weight", "down.weight"):
-                weight.mul_(_BRANCH_SCALE)
+        _quieten(block)
+    if network.blocks:
+        _attend_evenly(network.blocks[0])
     if network.positions is not None:
         network.positions.weight.mul_(_POSITION_SCALE)
+
+
+def _quieten(block: Any) -> None:
+    _attention_exit(block).mul_(_BRANCH_SCALE)
+    block.down.weight.mul_(_BRANCH_SCALE)
+
+
+def _attend_evenly(block: Any) -> None:
+    """Its attention starts by adding about the mean of the history's rows to the last item's."""
+    queries, keys, values = block.qkv.weight.chunk(3)
+    queries.mul_(_QUERY_SCALE), keys.mul_(_QUERY_SCALE)
+    nn.init.eye_(values)
+    nn.init.eye_(_attention_exit(block)).mul_(_MEAN_SHARE)
+
+
+def _attention_exit(block: Any) -> Tensor:
+    """The last matrix on the way from attention to the residual."""
+    return block.qkv.weight.chunk(3)[2] if block.out is None else block.out.weight
 
 
 def _lean_to_popular(rows: Tensor, final_norm: nn.LayerNorm, counts: Counts) -> None:
@@ -59,6 +80,9 @@ def factorised(counts: Counts, dim: int, seed: int) -> Tensor:
     )
     weights = torch.from_numpy(_affinities(counts))
     rows = torch.randn(len(offsets) - 1, dim, generator=torch.Generator().manual_seed(seed))
+    rows *= torch.from_numpy(
+        counts.popularity[:, EVENTS, None] + 3
+    ).sqrt()  # more room for what is asked most
     for left in reversed(range(_ROUNDS)):
         rows = F.embedding_bag(followers, rows, offsets[:-1].int(), mode="sum", per_sample_weights=weights)
         rows = _levelled(rows, 1.0 if left else 0.5)
@@ -66,17 +90,15 @@ def factorised(counts: Counts, dim: int, seed: int) -> Tensor:
 
 
 def _affinities(counts: Counts) -> np.ndarray:
-    """For each follower, the log of how much more often than by chance it comes near its item."""
+    """For each follower, how often it comes near its item, over the root of both their totals."""
     offsets, followers, strengths = counts.followers
     sources, targets = (
         np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets)),
         followers[:-1],
     )
-    events = counts.popularity[:, EVENTS] + 3
     near = sum(np.expm1(strengths[:-1, side], dtype=np.float32) for side in (LATER, EARLIER))
-    lift = np.log1p(near * (events.sum() / 10) / (events[sources] * events[targets]))
-    degrees = np.sqrt(np.bincount(sources, lift, len(events)) + np.bincount(targets, lift, len(events)))
-    return (lift / (degrees[sources] * degrees[targets])).astype(np.float32)
+    totals = np.sqrt(sum(np.bincount(ends, near, len(offsets) - 1) for ends in (sources, targets)))
+    return (near / (totals[sources] * totals[targets])).astype(np.float32)
 
 
 def _levelled(rows: Tensor, share: float) -> Tensor:

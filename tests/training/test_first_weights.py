@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
-from sasrec_fast import Recommender, SASRec, SASRecConfig
+from sasrec_fast import Packed, Recommender, SASRec, SASRecConfig
 from sasrec_fast.data import Histories, shop_log
 from sasrec_fast.signals.counts import Counts
 from sasrec_fast.training import loop
@@ -38,6 +39,18 @@ def test_a_new_model_prefers_the_popular_one_of_two_like_items():
     start_from_transitions(network, Counts.of(Histories.from_lists(lists), 32), 0, None)
     states = network.final_norm(torch.randn(200, 16))
     assert (states @ (network.items.weight[31] - network.items.weight[32])).mean() > 0.1
+
+
+@pytest.mark.parametrize("shape", [{}, {"heads": 2, "blocks": 1}, {"output_projection": False}])
+def test_a_new_model_heeds_the_items_before_the_last(shape):
+    torch.manual_seed(0)
+    config = SASRecConfig(64, dim=16, max_len=8, scores="cosine", wiring="pre", **shape)
+    network = SASRec(config).eval()
+    start_from_transitions(network, COUNTS, 0, None)
+    histories = [[*LISTS[user][:5], 41] for user in (0, 1)]  # of the first two groups, then of the third
+    states = F.normalize(network.user_vectors(Packed.from_histories(histories, config)))
+    liking = (states @ network.item_vectors()[1:41].T).view(2, 2, 20).mean(2)
+    assert liking.trace() - liking.flip(0).trace() > 0.3  # what the last item adds to both cancels out
 
 
 def test_a_log_with_no_transition_gives_no_rows():
