@@ -96,6 +96,7 @@ class _Run:
         self.sound: State = {}  # an epoch's first weights, once they have given a finite loss
         self.size = sum(tensor.nbytes for tensor in self.weights.values())
         self.piece_steps = 1
+        self.cut_short = False  # whether the time limit has ended an epoch before its last step
         self.short_users, self.users_without_negatives = _unusable_users(split, learner)
         self.validation = _sample(split.validation, settings.validation_users if settings.eval_every else -1)
         self.validator = None
@@ -128,7 +129,7 @@ class _Run:
                 self.pause(interrupt, epoch_ended=True)
             if self.tell(progress.epochs[-1]):
                 return "callback"
-        return "epochs" if self.last_epoch == planned else "time"
+        return "time" if self.cut_short or self.last_epoch < planned else "epochs"
 
     def start_weights(self, fresh: Mixing | None) -> None:
         network, progress, started = self.learner.network, self.progress, time.perf_counter()
@@ -157,6 +158,7 @@ class _Run:
         progress.train_seconds += time.perf_counter() - started
         while (done := len(progress.losses)) < len(rates):
             if self.out_of_time() and done:
+                self.cut_short = True
                 break
             if self.limit:
                 timely = self.limit.rates(

@@ -40,6 +40,12 @@ def test_the_whole_schedule_fits_into_the_limit(rates):
     assert model.report["test"]
 
 
+@pytest.mark.parametrize(("limit", "stopped"), [(11, "time"), (16, "epochs")])
+def test_a_last_epoch_that_loses_steps_was_stopped_by_time(rates, limit, stopped):
+    report = Recommender(**SMALL | {"epochs": 2}, time_limit=limit, refit=False).fit(LOG).report
+    assert (len(rates), report["epochs"], report["stopped"]) == (limit, 2, stopped)
+
+
 def test_the_refit_has_its_part_of_the_limit(rates):
     report = Recommender(**SMALL, time_limit=30, refit_share=0.5).fit(LOG).report
     assert (report["train_seconds"], report["refit"]["train_seconds"], len(rates)) == (20, 10, 30)
