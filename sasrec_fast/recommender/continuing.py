@@ -70,6 +70,8 @@ def continued_settings(model: Model, split: Split, preset: str | None, overrides
     else:
         if values["preset"] == "auto":
             values |= {"user_events": presets.LogShape.of(split).user_events, "precision": "auto"}
+        elif precision := presets.PRESETS.get(values["preset"], {}).get("precision"):
+            values["precision"] = precision
         values |= presets.sample_sizes(split, values["preset"]) | overrides
     if not overrides.keys() & {"lr", "lr_factor"}:
         # Adam moves as far in a step on few events as on many, and would forget what they leave out.

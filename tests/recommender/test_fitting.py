@@ -138,6 +138,14 @@ def test_a_rate_that_is_asked_for_is_not_cut_by_an_earlier_continuation(quick):
     assert (second.settings.lr_factor, third.settings.lr_factor) == (0.25, 1)
 
 
+@pytest.mark.parametrize(("preset", "asks"), [("auto", True), ("best-dense", True), ("best-sparse", False)])
+def test_a_continuation_chooses_its_precision_as_its_preset_does(preset, asks, monkeypatch):
+    first = Recommender(preset, dim=8, epochs=1, signals="none", backend="torch").fit(LOG)
+    monkeypatch.setattr("sasrec_fast.ops.backend.Backend.fast_precision", lambda *_: "bf16")
+    second = Recommender(backend="torch").fit(LOG, start_from=first)
+    assert second.report["settings"]["precision"] == ("bf16" if asks else "fp32")
+
+
 def test_a_continuation_draws_new_negatives_unless_given_a_seed(quick):
     first = Recommender(**quick | {"epochs": 1, "seed": 5}).fit(LOG)
     second = Recommender().fit(LOG, start_from=first)
