@@ -157,9 +157,12 @@ def beside(folder: Path, name: str) -> Path:
 
 def keep_for_roll_back(path: str | Path) -> None:
     """The model at `path`, if any, before one that no run has checked takes its place."""
-    folder = check_destination(path)
-    if is_model(folder) and (own_block_version(folder) or _intact(folder, Settings(device="cpu"))):
+    if not is_model(folder := check_destination(path)):
+        return
+    if own_block_version(folder) or _intact(folder, Settings(device="cpu")):
         _keep_as_previous(folder)
+    else:
+        warnings.warn(f"{folder} cannot be loaded, so it is not kept for `rollback`", stacklevel=2)
 
 
 def _keep_as_previous(folder: Path) -> None:
