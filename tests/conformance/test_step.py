@@ -135,16 +135,17 @@ def test_ten_steps_of_every_optimizer(agree, options, tied):
 
 
 @pytest.mark.parametrize(
-    ("dim", "tied", "sharing"), [(50, True, "position"), (7, False, "sequence"), (130, False, "batch")]
+    ("dim", "tied", "sharing", "decay"),
+    [(50, True, "position", 0.0), (7, False, "sequence", 0.5), (130, False, "batch", 0.5)],
 )
-def test_updates_that_are_put_off_give_the_same_bits(subject, dim, tied, sharing):
+def test_updates_that_are_put_off_give_the_same_bits(subject, dim, tied, sharing, decay):
     """On the cpu back end, a row takes dense Adam's updates when it is read. In a team it never waits."""
     config = config_of("1-block", dim=dim, items=600, activation="gelu", tied_output=tied)
     lengths = [1 + 11 * user % 19 for user in range(40)] + [20] * 4 + [3] * 8  # one step touches many rows
     weights, (plan, events) = weights_of(config), plan_of(lengths, config, batch_size=4)
     results = []
     for team in (None, LoneRank(0, 1)):
-        settings = settings_of(objective_of("gbce", 2, sharing), team=team, weight_decay=0.5, eps=1e-8)
+        settings = settings_of(objective_of("gbce", 2, sharing), team=team, weight_decay=decay, eps=1e-8)
         own = convert(weights, torch.float32, subject.device)
         with threads(2):  # one that would wait brings rows up to date instead
             results.append(trained(subject.backend, own, config, settings, plan, events))
