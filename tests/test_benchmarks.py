@@ -70,6 +70,31 @@ def test_both_verdicts_and_the_races_table(harness):
     ]
 
 
+@pytest.mark.parametrize(
+    ("at_six", "epochs", "shown"), [(0.197, 6, [1, 2, 3, 4, 6]), (0.195, 8, [1, 2, 4, 8])]
+)
+def test_a_rival_stops_between_doublings_if_it_is_near_its_best(harness, monkeypatch, at_six, epochs, shown):
+    from benchmarks.race import entrants
+
+    means = {1: 0.1, 2: 0.15, 3: 0.17, 4: 0.18, 5: 0.19, 6: at_six, 8: 0.2}
+    luck = {(8, 0): 0.01, (8, 1): -0.01}  # the first seed alone would always take 8
+    monkeypatch.setattr(
+        entrants, "final_quality", lambda _, r: means[r["epochs"]] + luck.get((r["epochs"], r["seed"]), 0)
+    )
+    best = entrants.tuned_best(None, {}, range(2), [1, 2, 4, 8])
+    assert (best.epochs, best.quality) == (epochs, pytest.approx(means[epochs]))
+    assert [length for length, _ in best.curve] == shown
+
+
+def test_half_of_an_odd_number_of_epochs_is_rounded_up(harness):
+    from benchmarks.race import tables as race
+
+    theirs = {"epochs": 3, "curve": [(1, 0.1), (2, 0.2), (3, 0.3)], "laps": [(0, 5)]}
+    ours = {"details": {"curve": [(1, 0.3)], "laps": [(0, 1)]}}
+    assert race._lead_at_half({"details": theirs}, ours) == "10x"
+    assert race._lead_at_half({"details": theirs | {"epochs": 1}}, ours) == ""
+
+
 def test_every_case_runs_on_tiny_data(tmp_path):
     options = ["--benchmark-only", "--benchmark-quiet", "--tiny", "-q", f"--results={tmp_path / 'tiny.json'}"]
     # pytest-benchmark turns itself off if it finds the marks of a parallel run.

@@ -1,5 +1,7 @@
 """Who races, and how good each is after how many epochs."""
 
+import math
+from functools import cache
 from statistics import fmean
 from typing import NamedTuple
 
@@ -37,10 +39,20 @@ def recipe_of(dataset, model, tuned):
 
 
 def tuned_best(dataset, recipe, seeds, lengths):
-    """A rival after the last of `lengths`, which the search found to be its best."""
-    curve = [(epochs, final_quality(dataset, recipe | {"epochs": epochs, "seed": 0})) for epochs in lengths]
-    others = [final_quality(dataset, recipe | {"epochs": lengths[-1], "seed": seed}) for seed in seeds[1:]]
-    return Result(lengths[-1], [curve[-1][1], *others], curve)
+    """The search found a rival's best at the last of `lengths`, but it only doubled them.
+
+    So the rival may stop on a lower rung of our own ladder, for as long as it stays near that best.
+    """
+    quality = cache(lambda epochs, seed: final_quality(dataset, recipe | {"epochs": epochs, "seed": seed}))
+    epochs = longest = lengths[-1]
+    near_best = FINISH * fmean(quality(longest, seed) for seed in seeds)
+    for fewer in (rung for rung in reversed(LADDER) if longest / 2 < rung < longest):
+        if fmean(quality(fewer, seed) for seed in seeds) < near_best:
+            break
+        epochs = fewer
+    shorter = {*lengths[:-1], math.ceil(epochs / 2)} if len(lengths) > 1 else set()
+    curve = [(length, quality(length, seeds[0])) for length in sorted({*shorter, epochs})]
+    return Result(epochs, [quality(epochs, seed) for seed in seeds], curve)
 
 
 def papers_best(dataset, recipe, seeds):

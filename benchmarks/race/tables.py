@@ -62,10 +62,11 @@ def timed_curve(row):
 
 def _lead_at_half(row, own):
     """A rival's last doubling buys it little, so the lead before it is shown too."""
+    finish = row["details"]["epochs"]
     shorter = [
         point
         for point, (epochs, _) in zip(timed_curve(row), row["details"]["curve"], strict=True)
-        if 2 * epochs <= row["details"]["epochs"]
+        if epochs < finish and 2 * epochs <= finish + 1
     ]
     if not shorter:
         return ""
