@@ -20,6 +20,7 @@ from .storage import (
     check_destination,
     copy_files,
     is_model,
+    is_whole,
     load_model,
     own_block_version,
     save_model,
@@ -67,7 +68,7 @@ class Replacement:
                 _keep_rules(old, new)
             if not self.force:
                 self._compare(old, new)
-        if old or own_block_version(self.folder):
+        if old or is_whole(self.folder):
             _keep_as_previous(self.folder)
 
     def _compare(self, old: Model, new: Model) -> None:
@@ -159,10 +160,10 @@ def keep_for_roll_back(path: str | Path) -> None:
     """The model at `path`, if any, before one that no run has checked takes its place."""
     if not is_model(folder := check_destination(path)):
         return
-    if own_block_version(folder) or _intact(folder, Settings(device="cpu")):
+    if is_whole(folder) or _intact(folder, Settings(device="cpu")):
         _keep_as_previous(folder)
     else:
-        warnings.warn(f"{folder} cannot be loaded, so it is not kept for `rollback`", stacklevel=2)
+        warnings.warn(f"{folder} is damaged, so it is not kept for `rollback`", stacklevel=2)
 
 
 def _keep_as_previous(folder: Path) -> None:

@@ -168,15 +168,21 @@ def load_model(
     return _with_record(model, record, folder / RECORD)
 
 
+def is_whole(folder: Path) -> bool:
+    """By its checksums alone, so also for a model that needs a later release or the user's own block."""
+    with suppress(OSError, InputError, LookupError, TypeError, AttributeError):
+        checksums = read_json(folder / MANIFEST)["checksums"]
+        names = (checksums.keys() & OWN_FILES) | {WEIGHTS}
+        return all(_checksum(folder / name) == checksums[name] for name in names)
+    return False
+
+
 def own_block_version(folder: Path) -> str | None:
     """Of a model that is whole, but that cannot be loaded without the user's block."""
-    with suppress(OSError, InputError, LookupError, TypeError, AttributeError):
+    with suppress(OSError, InputError, LookupError, TypeError):
         manifest = read_json(folder / MANIFEST)
-        checksums = manifest["checksums"]
-        if manifest["settings"]["block"] and all(
-            _checksum(folder / name) == checksums[name] for name in checksums.keys() & OWN_FILES
-        ):
-            return _version(checksums)
+        if manifest["settings"]["block"] and is_whole(folder):
+            return _version(manifest["checksums"])
     return None
 
 

@@ -208,7 +208,7 @@ def test_a_model_that_is_replaced_can_be_brought_back(original):
     assert cli(f"{command} 1").exit_code == 0 and not Path("m.previous").exists()
     assert "m.previous" in cli(f"{command} 2").stderr and Recommender.load("m").settings.heads == 2
     Path("m/weights.safetensors").write_bytes(b"")  # a damaged model must not push the whole one out
-    assert "cannot be loaded, so it is not kept" in cli(f"{command} 2").stderr
+    assert "is damaged, so it is not kept" in cli(f"{command} 2").stderr
     assert cli("rollback m").exit_code == 0
     assert Recommender.load("m").settings.heads == 1
 

@@ -1,5 +1,6 @@
 """The safety net under a run that replaces a model."""
 
+import json
 import random
 
 import pytest
@@ -118,3 +119,12 @@ def test_a_day_with_one_event_a_user_asks_for_the_earlier_ones(folder, histories
     with pytest.raises(InputError, match="earlier events too"):
         Recommender().fit(day, out=folder, start_from=folder)
     assert version(folder) == before
+
+
+def test_a_model_of_a_later_release_is_kept(folder, shop):
+    manifest = folder / "model.json"
+    later = json.dumps(json.loads(manifest.read_text()) | {"version": 99})
+    manifest.write_text(later)
+    with pytest.warns(UserWarning, match="replaced unchecked"):
+        Recommender(model="popularity").fit(shop, out=folder)
+    assert (folder.with_name("model.previous") / manifest.name).read_text() == later
