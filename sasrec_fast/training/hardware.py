@@ -22,7 +22,9 @@ def settled(settings: Settings) -> Settings:
     if settings.precision == "auto":
         kernels_only = settings.model == "sasrec" and not (settings.block or settings.own_loss)
         fast = _backend(settings).fast_precision(parse_device(settings.device)) if kernels_only else "fp32"
-        settings = settings.changed(precision=fast)
+        # Such pads start as zeros, whose gradient a norm multiplies by 1 / sqrt(eps): past float16's range.
+        overflows = fast == "fp16" and settings.padding == "constant"
+        settings = settings.changed(precision="fp32" if overflows else fast)
     return settings
 
 

@@ -99,6 +99,8 @@ def test_a_t4_trains_in_fp16(place, monkeypatch):
         assert place() == ("cuda", "fp16")
         assert place(precision="bf16") == ("cpu", "bf16")
         assert place(positions="rotary") == ("cuda", "fp32")  # without the kernels, gradients would underflow
+        assert place(padding="zeroed") == ("cuda", "fp16")
+        assert place(padding="constant") == ("cuda", "fp32")  # whose first step would overflow
 
 
 @pytest.mark.parametrize(("users", "length"), [(3000, 160), (25_000, 6), (50_000, 3), (5000, 45)])
