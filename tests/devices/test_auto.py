@@ -93,6 +93,11 @@ def test_a_program_that_wants_determinism_keeps_the_cpu(gpu, place, monkeypatch)
     assert (place()[0], place(device="cuda")[0]) == ("cpu", "cuda")
 
 
+def test_a_time_limit_that_tuning_could_use_up_keeps_the_cpu(gpu, place):
+    assert [place(time_limit=seconds)[0] for seconds in (30, 119, 120)] == ["cpu", "cpu", "cuda"]
+    assert place(time_limit=30, device="cuda")[0] == "cuda"
+
+
 def test_a_t4_trains_in_fp16(place, monkeypatch):
     with pretend_gpu(capability=(7, 5)):
         monkeypatch.setattr(load("triton"), "refusal", lambda *_: None)
