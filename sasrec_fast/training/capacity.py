@@ -74,8 +74,11 @@ def check_disk(settings: Settings, items: int, folder: Path) -> None:
 
 def free_memory(device: torch.device) -> int | None:
     """The least that the machine, a container, a job or a process limit leaves. None if nothing says."""
+    if device.type == "cuda":  # the driver counts what PyTorch keeps for reuse as taken
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
     if device.type != "cpu":
-        return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+        return None
     limits = []
     with suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))

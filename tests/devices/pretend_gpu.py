@@ -37,7 +37,9 @@ class MixedDevicesError(AssertionError):
 @dataclass
 class Card:
     capability: tuple[int, int] = (9, 0)
-    free: int = 80 << 30
+    free: int = 80 << 30  # as the driver sees it
+    reserved: int = 0  # by PyTorch
+    allocated: int = 0  # of that, to tensors
     broken: bool = False  # every use fails, as when another process has it alone
     full: bool = False  # every use runs out of memory
     calls: int = 0
@@ -174,6 +176,8 @@ def pretend_gpu(backend=None, **facts):
         "get_device_name": lambda device=None: "the pretend GPU",
         "get_device_capability": lambda device=None: card.capability,
         "mem_get_info": lambda device=None: (card.free, card.free),
+        "memory_reserved": lambda device=None: card.reserved,
+        "memory_allocated": lambda device=None: card.allocated,
         "max_memory_allocated": lambda device=None: 0,
         "get_rng_state": lambda device=None: states[-1],
         "set_rng_state": lambda state, device=None: states.append(state),

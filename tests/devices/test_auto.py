@@ -88,6 +88,13 @@ def test_a_gpu_that_will_not_do_is_left_unused(place, facts, reason, caplog):
     assert reason in caplog.text
 
 
+def test_memory_that_an_earlier_job_left_in_pytorchs_cache_is_free(gpu, place):
+    gpu.free, gpu.reserved = 1000, 8 << 30
+    assert place()[0] == "cuda"
+    gpu.allocated = gpu.reserved
+    assert place()[0] == "cpu"
+
+
 def test_a_program_that_wants_determinism_keeps_the_cpu(gpu, place, monkeypatch):
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     assert (place()[0], place(device="cuda")[0]) == ("cpu", "cuda")
