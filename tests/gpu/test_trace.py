@@ -99,6 +99,17 @@ def test_a_larger_step_gets_a_larger_bucket():
     assert [bucket(count) for count in (0, 1, 3, 5, 7, 1024, 1025, 1537)] == [1, 1, 3, 6, 8, 1024, 1536, 2048]
 
 
+def test_a_longer_plan_keeps_the_bucket_and_so_its_graph():
+    def bucket_for(steps):
+        windows = plan_of(10, 0, 0.001).windows.take(torch.arange(steps * 8) % 128)
+        assert stepper.prepare(Plan(windows, windows, 8, 0, [0.001] * steps)) == steps
+        assert len(stepper.bucket.schedule.table) >= steps
+        return stepper.bucket
+
+    stepper = stepper_on_meta(Objective())
+    assert bucket_for(1) is bucket_for(8) is bucket_for(512) is not bucket_for(5000)
+
+
 def test_a_lazy_step_launches_as_many_programs_for_any_catalogue():
     """The last one's table has more than 2^31 numbers."""
     steppers = (stepper_on_meta(Objective(), items, lazy=True) for items in (10**5, 10**8))

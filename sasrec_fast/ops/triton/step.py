@@ -33,6 +33,8 @@ ACTIVATION_TYPES = {
 }
 # A replay and a plain step differ by the order of atomic additions alone.
 _REPLAY_TOLERANCE = 1e-3
+# Training starts with plans of a few steps. Room for longer ones spares each a new bucket, tuning and graph.
+_SPARE_STEPS, _SPARE_SEQUENCES = 4096, 1 << 20
 
 Launcher = Callable[[], None]
 
@@ -108,7 +110,8 @@ class TritonStepper(Stepper):
         sequences = max(held[1], min(plan.batch_size, plan.windows.size))
         fields = plan_fields(plan, shares, sequences, self.config, self.settings)
         tokens = min(bucket(int(fields["count"].max())), sequences * self.config.max_len)
-        room = (max(held[0], bucket(len(shares))), sequences, max(held[2], tokens))
+        steps = max(held[0], bucket(len(shares)), min(_SPARE_STEPS, _SPARE_SEQUENCES // sequences))
+        room = (steps, sequences, max(held[2], tokens))
         if room != held:
             self._bucket = None  # frees it first
             self._bucket = Bucket(self, fields, *room)
