@@ -1,5 +1,6 @@
 """SASRec at stock PyTorch's best for a GPU: 16 bits, fused attention, compiled, and one graph a step."""
 
+import gc
 import math
 
 import torch
@@ -119,6 +120,7 @@ class GraphedLearner(TunedLearner):
                 self._step()
             return current.wait_stream(side)
         if self.graph is None:
+            gc.collect()  # an earlier learner's graph, freed during the capture, would spoil it
             self.graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(self.graph):
                 self._step()

@@ -2,6 +2,7 @@
 
 import contextlib
 import runpy
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -97,11 +98,16 @@ def test_its_step_can_be_recorded_once_and_replayed(split, precision):
 
 
 def test_on_a_gpu_it_warms_up_and_then_only_replays(gpu, split):
+    def capturing(_):
+        assert earlier() is None, "the collector could free its graph during this capture"
+        return contextlib.nullcontext()
+
     graph, within = mock.Mock(), lambda _: contextlib.nullcontext()
     parts = {"Stream": mock.Mock, "current_stream": mock.Mock, "CUDAGraph": lambda: graph}
     learner = stock(GraphedLearner, split, None, device="cuda")
+    earlier = weakref.ref(stock(GraphedLearner, split, None))
     with (
-        mock.patch.multiple(torch.cuda, stream=within, graph=within, **parts),
+        mock.patch.multiple(torch.cuda, stream=within, graph=capturing, **parts),
         mock.patch.object(learner, "_step", wraps=learner._step) as step,
     ):
         for _ in range(2):

@@ -1,5 +1,6 @@
 """What a step launches. On meta tensors, where reading any value back to the host raises."""
 
+import gc
 from dataclasses import replace
 from unittest import mock
 
@@ -11,7 +12,7 @@ from sasrec_fast import Objective, SASRec, SASRecConfig
 from sasrec_fast.kernels.gpu.fusion import Launch
 from sasrec_fast.ops.step import Plan, StepSettings
 from sasrec_fast.ops.triton.backend import TritonBackend
-from sasrec_fast.ops.triton.step import bucket
+from sasrec_fast.ops.triton.step import bucket, capture
 from sasrec_fast.spec.config import AdamSettings
 from sasrec_fast.spec.packed import Ragged
 from sasrec_fast.spec.settings import Settings
@@ -115,6 +116,16 @@ def test_a_lazy_step_launches_as_many_programs_for_any_catalogue():
     steppers = (stepper_on_meta(Objective(), items, lazy=True) for items in (10**5, 10**8))
     small, large = ([grid for _, _, grid, _ in trace(each, plan_of(100, 0, 0.001))[1]] for each in steppers)
     assert small == large
+
+
+def test_no_garbage_is_collected_during_a_capture():
+    def launches():
+        raise RuntimeError(f"collecting: {gc.isenabled()}")
+
+    cuda = {name: mock.MagicMock() for name in ("CUDAGraph", "synchronize", "device", "stream", "Stream")}
+    with mock.patch.multiple(torch.cuda, **cuda), pytest.raises(RuntimeError, match="collecting: False"):
+        capture(launches, torch.device("cuda"))
+    assert gc.isenabled()
 
 
 def test_a_wait_for_the_device_would_show():

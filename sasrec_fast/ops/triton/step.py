@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import math
 from collections.abc import Callable, Iterator
 from types import MappingProxyType
@@ -56,13 +57,25 @@ def bucket(count: int) -> int:
     return max(1, count + -count % step)
 
 
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Freeing an old graph, as the garbage collector might, spoils a capture that is under way."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
+
+
 def capture(launches: Launcher, device: torch.device) -> Launcher:
     """What replays `launches` as a CUDA graph. They have run before, so nothing is left to compile."""
     if device.type != "cuda":
         return launches
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize(device)
-    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
+    with _uncollected(), torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
         # Other threads, such as NCCL's watchdog, may go on calling CUDA meanwhile.
         graph.capture_begin(capture_error_mode="thread_local")
         try:
