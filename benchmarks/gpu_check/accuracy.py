@@ -74,7 +74,7 @@ def steps(work: Workload) -> Checks:
         tied_output=False, padding="zeroed", scores="cosine",
     )  # fmt: skip
     cases = [(precision, paper, Objective()) for precision in (["bf16"] if work.tiny else PRECISIONS)]
-    cases += [("bf16", other, Objective("sampled-softmax", 8, sampling="in-batch", sharing="batch"))]
+    cases += [(work.half, other, Objective("sampled-softmax", 8, sampling="in-batch", sharing="batch"))]
     for precision, config, objective in cases:
         adam = AdamSettings(lazy=config is other, clip=1.0, muon=float(config is other))
         variant = StepVariant.of(
@@ -104,7 +104,7 @@ def replay(work: Workload) -> Checks:
         ok = (replayed or work.tiny) and apart[0] <= 1e-3 and apart[1] <= 0.05
         return {"ok": ok, "losses apart": apart[0], "moments apart": apart[1]}
 
-    for precision, objective in [("bf16", Objective()), ("fp32", Objective("softmax"))][
+    for precision, objective in [(work.half, Objective()), ("fp32", Objective("softmax"))][
         : 1 if work.tiny else 2
     ]:
         yield f"{objective.loss}, {precision}", partial(compare, precision, objective)

@@ -1,4 +1,4 @@
-"""How fast, in bfloat16, beside stock PyTorch. Rivals get their padded batches ready made on the device."""
+"""How fast, in the card's 16 bits, beside stock PyTorch. Rivals get padded batches ready on the device."""
 
 import contextlib
 import math
@@ -19,6 +19,7 @@ from sasrec_fast.ops.backend import Backend
 from sasrec_fast.ops.triton.backend import TritonBackend
 from sasrec_fast.ops.triton.probes import placed
 from sasrec_fast.ops.triton.samples import Samples
+from sasrec_fast.ops.triton.step import ACTIVATION_TYPES
 
 from .workload import Checks, Workload, largest_difference
 
@@ -78,10 +79,11 @@ def _reference_epoch(work: Workload, compiled: bool = False, fused: bool = True)
     batches = F.pad(events, (0, 0, 0, -len(events) % work.batch_size)).to(work.device).split(work.batch_size)
     model = ReferenceSASRec(config).to(work.device)
     optimizer = torch.optim.Adam(model.parameters(), work.rate, (0.9, 0.98), fused=True)
+    scaler = torch.amp.GradScaler(work.device.type, 2.0**10, enabled=work.half == "fp16")
 
     def loss_of(batch: Tensor) -> Tensor:
         inputs, targets = batch[:, :-1], batch[:, 1:]
-        with torch.autocast(work.device.type, torch.bfloat16):
+        with torch.autocast(work.device.type, ACTIVATION_TYPES[work.half]):
             states, real = model(inputs), inputs != 0
         negatives = torch.randint_like(targets, 1, config.items + 1)
         positive, negative = ((states * model.items(ids)).sum(2) for ids in (targets, negatives))
@@ -92,8 +94,9 @@ def _reference_epoch(work: Workload, compiled: bool = False, fused: bool = True)
     def epoch() -> None:
         for batch in batches:
             optimizer.zero_grad()
-            loss(batch).backward()
-            optimizer.step()
+            scaler.scale(loss(batch)).backward()
+            scaler.step(optimizer)
+            scaler.update()
 
     with fused_attention(work.device) if fused else sdpa_kernel(SDPBackend.MATH):
         return work.milliseconds(epoch)
@@ -101,13 +104,13 @@ def _reference_epoch(work: Workload, compiled: bool = False, fused: bool = True)
 
 def epochs(work: Workload) -> Checks:
     contenders = {
-        OURS: lambda: _our_epoch(work, "bf16")[0],
+        OURS: lambda: _our_epoch(work, work.half)[0],
         f"{OURS} in fp32": lambda: _our_epoch(work, "fp32")[0],
         "eager PyTorch": partial(_reference_epoch, work, fused=False),
         "fused SDPA": partial(_reference_epoch, work),
         "torch.compile with CUDA graphs": partial(_reference_epoch, work, compiled=True),
     }
-    return _race("epoch", contenders)
+    return _race(f"epoch in {work.half}", contenders)
 
 
 def kernels(work: Workload) -> Checks:
@@ -129,7 +132,8 @@ def kernels(work: Workload) -> Checks:
         return _race(what, {OURS: our_run, rival: timed(*call), "torch.compile": timed(*call, compiled=True)})
 
     def samples(size: int) -> Samples:
-        return Samples(torch.bfloat16, torch.bfloat16, dim, size, work.lengths, work.config.items)
+        dtype = ACTIVATION_TYPES[work.half]
+        return Samples(dtype, dtype, dim, size, work.lengths, work.config.items)
 
     q, k, v, sequences, dropout = list(samples(1).calls("causal_attention"))[-1].arguments
     padded = [
@@ -152,7 +156,10 @@ def kernels(work: Workload) -> Checks:
 
 
 def _stock_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return F.scaled_dot_product_attention(q, k, v, dropout_p=0.2, is_causal=True)
+    """Heads are padded here as flash attention pads them: a T4 has none, and would go unfused."""
+    size = q.shape[-1]
+    q, k, v = (F.pad(x, (0, -size % 8)) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, None, 0.2, True, scale=size**-0.5)[..., :size]
 
 
 def _stock_ffn(x: Tensor, weights) -> Tensor:
@@ -173,7 +180,7 @@ def tile_sweep(work: Workload) -> Checks:
 
     def row(tiles: Choice) -> dict:
         try:
-            time, losses = _our_epoch(work, "bf16", tiles)
+            time, losses = _our_epoch(work, work.half, tiles)
         except triton.OutOfResources as error:
             return {"ok": bool(tiles), "failure": f"left out on this card: {error}"}
         first_time, first_losses = standard.setdefault("run", (time, losses))
@@ -186,7 +193,7 @@ def tile_sweep(work: Workload) -> Checks:
         }
 
     yield "the defaults", partial(row, {})
-    arithmetic = arithmetic_of(torch.bfloat16, False, work.device)
+    arithmetic = arithmetic_of(ACTIVATION_TYPES[work.half], False, work.device)
     kinds = {kind: OFFERS[kind][arithmetic] for kind in ("attention", "linear", "weight_gradient")}
     cases = [(kind, index) for kind, tiles in kinds.items() for index in range(1, len(tiles))]
     for kind, index in cases[:1] if work.tiny else cases:

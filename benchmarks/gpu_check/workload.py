@@ -12,7 +12,7 @@ from sasrec_fast.data import leave_one_out
 from sasrec_fast.data.generated import Shape, generate, generated_like
 from sasrec_fast.data.windows import epoch_windows
 from sasrec_fast.model.learner import as_ragged
-from sasrec_fast.ops.backend import Backend
+from sasrec_fast.ops.backend import Backend, has_bf16
 from sasrec_fast.ops.step import Plan, Stepper, StepSettings
 from sasrec_fast.spec.config import AdamSettings
 from sasrec_fast.spec.packed import Ragged
@@ -26,6 +26,7 @@ _MOST_CYCLES_A_MILLISECOND = 3e6
 class Workload:
     def __init__(self, tiny: bool) -> None:
         self.tiny, self.device = tiny, torch.device("cpu" if tiny else "cuda")
+        self.half = "bf16" if tiny or has_bf16(self.device) else "fp16"  # what training takes on this card
         log = generate(Shape(4, 12, 28, shortest=5, longest=9)) if tiny else generated_like("ml-1m")
         self.split = leave_one_out(log)
         items = int(log.histories.items.max())

@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
-from benchmarks.gpu_check import accuracy, runner, timing
+from benchmarks.gpu_check import accuracy, runner, timing, workload
 from benchmarks.gpu_check.workload import Workload
 from sasrec_fast import ReferenceSASRec, SASRecConfig
+from sasrec_fast.data import Shape, generate
 from sasrec_fast.kernels.gpu import layer_norm
 
 pytestmark = pytest.mark.usefixtures("interpreter")
@@ -61,6 +62,20 @@ def test_the_fused_rival_gives_the_same_states_from_heads_that_fused_kernels_tak
     ):
         torch.testing.assert_close(model(ids), expected)
     assert stock.call_args.args[0].shape[-1] == 56
+
+
+def test_a_t4_is_timed_in_fp16(monkeypatch):
+    """PyTorch has no fused attention in bf16 there."""
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    monkeypatch.setattr(workload, "generated_like", lambda name: generate(Shape(4, 12, 28, longest=9)))
+    work = Workload(tiny=True)
+    work.half = Workload(tiny=False).half
+    with mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as stock:
+        rows = rows_of(check for check in timing.epochs(work) if check[0].endswith("fused SDPA"))
+        rows += rows_of(check for check in timing.kernels(work) if check[0].endswith("fused SDPA"))
+    assert [row["ok"] for row in rows] == [True, True]
+    queries = [call.args[0] for call in stock.call_args_list]
+    assert {(q.dtype, q.shape[-1]) for q in queries} == {(torch.float16, 16)}
 
 
 def test_an_installed_package_called_benchmarks_does_not_hide_ours(tmp_path):
