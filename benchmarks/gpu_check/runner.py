@@ -3,6 +3,7 @@
 import argparse
 import functools
 import json
+import os
 import platform
 import subprocess
 import sys
@@ -22,12 +23,14 @@ from .workload import Checks, Workload
 
 ROOT = Path(__file__).parents[2]
 _ROW = "row: "
+# For one part. The float64 answers for 256 ids a token gather 3.5 GB of rows, and their gradient is as large.
+_CORES, _GPU_BYTES = 2, 10 << 30
 
 
 class Part(NamedTuple):
     checks: Callable[[Workload], Checks]
     seconds: int  # after which it is stopped
-    alone: bool  # timings are; the others share the GPU and one time limit
+    alone: bool  # timings are; the others share the GPU
 
 
 PARTS = {
@@ -42,6 +45,11 @@ PARTS = {
     "kernel-times": Part(timing.kernels, 100, True),
     "tile-sweep": Part(timing.tile_sweep, 80, True),
 }
+
+
+def parts_at_once(cores: int, gpu_bytes: int) -> int:
+    """More would fill the card, or spend their time limits waiting for a core to compile on."""
+    return max(1, min(cores // _CORES, gpu_bytes // _GPU_BYTES))
 
 
 def run_checks(checks: Checks, report: Callable[[dict], None]) -> None:
@@ -124,7 +132,8 @@ def main(arguments: list[str] | None = None) -> int:
         options.out.parent.mkdir(parents=True, exist_ok=True)
         options.out.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
 
-    with ThreadPoolExecutor(len(PARTS)) as pool:
+    gpu_bytes = 0 if options.tiny else torch.cuda.mem_get_info()[0]
+    with ThreadPoolExecutor(parts_at_once(len(os.sched_getaffinity(0)), gpu_bytes)) as pool:
         for name, result in pool.map(run, [name for name in options.only if not PARTS[name].alone]):
             keep(name, result)
     for name in options.only:

@@ -30,10 +30,9 @@ def test_what_it_installs_and_runs_exists():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert set(re.findall(r"\w+", arguments_of("pip install")[2])) <= extras.keys()
     assert main.get_command(None, *arguments_of("python -m sasrec_fast"))
-    assert (
-        not arguments_of("python -m benchmarks.gpu_check")
-        and (ROOT / "benchmarks/gpu_check/__main__.py").exists()
-    )
+    option, _ = arguments_of("python -m benchmarks.gpu_check")
+    assert f'add_argument("{option}"' in (ROOT / "benchmarks/gpu_check/runner.py").read_text()
+    assert (ROOT / "benchmarks/gpu_check/__main__.py").exists()
 
 
 def test_the_benchmarks_take_its_options(pytestconfig):

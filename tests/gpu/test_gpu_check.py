@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -98,6 +99,25 @@ def test_a_part_that_dies_or_hangs_keeps_its_rows(ending, failure):
     result = runner.run_process([sys.executable, "-S", "-c", code], 2 if "sleep" in ending else 99)
     assert not result["ok"] and failure in result["failure"] and result["rows"] == [{"name": "a", "ok": True}]
     assert "FAILED" in runner.describe("part", result)
+
+
+@pytest.mark.parametrize(("cores", "gigabytes", "most"), [(2, 80, 1), (16, 15, 1), (16, 40, 4), (16, 80, 6)])
+def test_parts_run_together_as_far_as_cores_and_memory_allow(monkeypatch, tmp_path, cores, gigabytes, most):
+    def run_process(command, seconds):
+        running.append(command)
+        counts.append(len(running))
+        time.sleep(0.05)
+        running.remove(command)
+        return {"ok": True, "failure": None, "seconds": 0, "rows": []}
+
+    running, counts = [], []
+    monkeypatch.setattr(runner, "run_process", run_process)
+    monkeypatch.setattr(runner.TritonBackend, "refusal", lambda *_: None)
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(cores))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (gigabytes << 30, 80 << 30))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a card")
+    assert runner.main(["--out", str(tmp_path / "out.json")]) == 0
+    assert len(counts) == len(runner.PARTS) and min(2, most) <= max(counts) <= most
 
 
 def test_with_no_gpu_it_says_so(capsys):
