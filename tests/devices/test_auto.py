@@ -88,9 +88,21 @@ def test_a_gpu_that_will_not_do_is_left_unused(place, facts, reason, caplog):
     assert reason in caplog.text
 
 
+def test_memory_that_an_earlier_job_left_in_pytorchs_cache_is_free(gpu, place):
+    gpu.free, gpu.reserved = 1000, 8 << 30
+    assert place()[0] == "cuda"
+    gpu.allocated = gpu.reserved
+    assert place()[0] == "cpu"
+
+
 def test_a_program_that_wants_determinism_keeps_the_cpu(gpu, place, monkeypatch):
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     assert (place()[0], place(device="cuda")[0]) == ("cpu", "cuda")
+
+
+def test_a_time_limit_that_tuning_could_use_up_keeps_the_cpu(gpu, place):
+    assert [place(time_limit=seconds)[0] for seconds in (30, 119, 120)] == ["cpu", "cpu", "cuda"]
+    assert place(time_limit=30, device="cuda")[0] == "cuda"
 
 
 def test_a_t4_trains_in_fp16(place, monkeypatch):
@@ -99,6 +111,8 @@ def test_a_t4_trains_in_fp16(place, monkeypatch):
         assert place() == ("cuda", "fp16")
         assert place(precision="bf16") == ("cpu", "bf16")
         assert place(positions="rotary") == ("cuda", "fp32")  # without the kernels, gradients would underflow
+        assert place(padding="zeroed") == ("cuda", "fp16")
+        assert place(padding="constant") == ("cuda", "fp32")  # whose first step would overflow
 
 
 @pytest.mark.parametrize(("users", "length"), [(3000, 160), (25_000, 6), (50_000, 3), (5000, 45)])

@@ -1,5 +1,6 @@
 """What a step launches. On meta tensors, where reading any value back to the host raises."""
 
+import gc
 from dataclasses import replace
 from unittest import mock
 
@@ -11,7 +12,7 @@ from sasrec_fast import Objective, SASRec, SASRecConfig
 from sasrec_fast.kernels.gpu.fusion import Launch
 from sasrec_fast.ops.step import Plan, StepSettings
 from sasrec_fast.ops.triton.backend import TritonBackend
-from sasrec_fast.ops.triton.step import bucket
+from sasrec_fast.ops.triton.step import bucket, capture
 from sasrec_fast.spec.config import AdamSettings
 from sasrec_fast.spec.packed import Ragged
 from sasrec_fast.spec.settings import Settings
@@ -99,11 +100,32 @@ def test_a_larger_step_gets_a_larger_bucket():
     assert [bucket(count) for count in (0, 1, 3, 5, 7, 1024, 1025, 1537)] == [1, 1, 3, 6, 8, 1024, 1536, 2048]
 
 
+def test_a_longer_plan_keeps_the_bucket_and_so_its_graph():
+    def bucket_for(steps):
+        windows = plan_of(10, 0, 0.001).windows.take(torch.arange(steps * 8) % 128)
+        assert stepper.prepare(Plan(windows, windows, 8, 0, [0.001] * steps)) == steps
+        assert len(stepper.bucket.schedule.table) >= steps
+        return stepper.bucket
+
+    stepper = stepper_on_meta(Objective())
+    assert bucket_for(1) is bucket_for(8) is bucket_for(512) is not bucket_for(5000)
+
+
 def test_a_lazy_step_launches_as_many_programs_for_any_catalogue():
     """The last one's table has more than 2^31 numbers."""
     steppers = (stepper_on_meta(Objective(), items, lazy=True) for items in (10**5, 10**8))
     small, large = ([grid for _, _, grid, _ in trace(each, plan_of(100, 0, 0.001))[1]] for each in steppers)
     assert small == large
+
+
+def test_no_garbage_is_collected_during_a_capture():
+    def launches():
+        raise RuntimeError(f"collecting: {gc.isenabled()}")
+
+    cuda = {name: mock.MagicMock() for name in ("CUDAGraph", "synchronize", "device", "stream", "Stream")}
+    with mock.patch.multiple(torch.cuda, **cuda), pytest.raises(RuntimeError, match="collecting: False"):
+        capture(launches, torch.device("cuda"))
+    assert gc.isenabled()
 
 
 def test_a_wait_for_the_device_would_show():

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import math
 from collections.abc import Callable, Iterator
 from types import MappingProxyType
@@ -33,6 +34,8 @@ ACTIVATION_TYPES = {
 }
 # A replay and a plain step differ by the order of atomic additions alone.
 _REPLAY_TOLERANCE = 1e-3
+# Training starts with plans of a few steps. Room for longer ones spares each a new bucket, tuning and graph.
+_SPARE_STEPS, _SPARE_SEQUENCES = 4096, 1 << 20
 
 Launcher = Callable[[], None]
 
@@ -54,13 +57,25 @@ def bucket(count: int) -> int:
     return max(1, count + -count % step)
 
 
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Freeing an old graph, as the garbage collector might, spoils a capture that is under way."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
+
+
 def capture(launches: Launcher, device: torch.device) -> Launcher:
     """What replays `launches` as a CUDA graph. They have run before, so nothing is left to compile."""
     if device.type != "cuda":
         return launches
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize(device)
-    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
+    with _uncollected(), torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
         # Other threads, such as NCCL's watchdog, may go on calling CUDA meanwhile.
         graph.capture_begin(capture_error_mode="thread_local")
         try:
@@ -108,7 +123,8 @@ class TritonStepper(Stepper):
         sequences = max(held[1], min(plan.batch_size, plan.windows.size))
         fields = plan_fields(plan, shares, sequences, self.config, self.settings)
         tokens = min(bucket(int(fields["count"].max())), sequences * self.config.max_len)
-        room = (max(held[0], bucket(len(shares))), sequences, max(held[2], tokens))
+        steps = max(held[0], bucket(len(shares)), min(_SPARE_STEPS, _SPARE_SEQUENCES // sequences))
+        room = (steps, sequences, max(held[2], tokens))
         if room != held:
             self._bucket = None  # frees it first
             self._bucket = Bucket(self, fields, *room)
