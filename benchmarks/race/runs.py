@@ -74,7 +74,9 @@ def lap_times(dataset, recipe, limit):
     if settings.init == "transitions":
         start_from_transitions(watch.learner.network, Mixing(split).counts, settings.seed, None)
     setup = time.perf_counter() - started
-    watch.lap(limit / 20)  # a warm-up
+    watch.lap(
+        limit / 20 if settings.device == "cpu" else limit
+    )  # a warm-up, in which a GPU meets its largest batch
     return setup, watch.lap(limit).seconds
 
 

@@ -59,6 +59,10 @@ class Backend(Network):
         """What `precision="auto"` trains in: the quickest there that keeps a model's quality."""
         return "fp32"
 
+    def first_use_seconds(self) -> float:
+        """What this process has spent so far on compiling, checking and tuning its kernels."""
+        return 0.0
+
     def forgiving(self) -> "Backend":
         """What `auto` uses: where this back end would raise on a later failure, that one falls back."""
         return self

@@ -20,7 +20,7 @@ from .source import logger
 Recipe = Callable[[dict[str, Any]], Settings]  # from overrides
 
 _ROOM = 2  # times the memory estimate, which is a lower bound
-# Tuning and the checks of evaluation's kernels may take a minute, which counts against a time limit.
+# Compiling and tuning may add a minute, which whoever sets a short time limit will not want to wait.
 _LEAST_SECONDS = 120
 _DEVICE_FAULTS = ("CUDA error", "HIP error", "cuDNN error", "Triton Error")
 
@@ -78,7 +78,7 @@ def _shortcoming(settings: Settings, split: Split) -> str | None:
     if torch.are_deterministic_algorithms_enabled():
         return "this program asks PyTorch for deterministic algorithms, and a GPU adds in no fixed order"
     if 0 < settings.time_limit < _LEAST_SECONDS:
-        return "compiling and tuning its kernels could use up the time limit"
+        return "compiling and tuning its kernels would add too much to so short a time limit"
     if not can_train(settings):
         return f"it cannot train in {settings.precision}"
     needed = _ROOM * sum(memory_needed(settings, len(split.log.items), split.train).values())

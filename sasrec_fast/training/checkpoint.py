@@ -33,7 +33,7 @@ class Progress:
     step: int = 0
     train_seconds: float = 0.0
     eval_seconds: float = 0.0
-    init_seconds: float = 0.0  # the part of `train_seconds` that went into the first weights
+    init_seconds: float = 0.0  # of those two, for the first weights and the kernels' first use
     best_epoch: int = 0
     best_score: float = -1.0
 

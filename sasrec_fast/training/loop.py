@@ -147,6 +147,14 @@ class _Run:
         self.limit.spent = self.largest(int(1e6 * spent)) / 1e6
         return self.limit.reached
 
+    @contextmanager
+    def first_use_apart(self) -> Iterator[None]:
+        """Compiling and tuning kernels could take all of a time limit, so they come on top of it."""
+        backend = self.learner.backend
+        before = backend.first_use_seconds()
+        yield
+        self.progress.init_seconds += backend.first_use_seconds() - before
+
     def run_epoch(self, interrupt: threading.Event) -> bool:
         """The epoch's remaining steps, in pieces whose size changes no result. False on a divergence."""
         learner, progress, epoch = self.learner, self.progress, len(self.progress.epochs) + 1
@@ -165,11 +173,13 @@ class _Run:
                     self.settings, epoch, len(rates), slice(done, done + self.piece_steps)
                 )
                 rates[done : done + len(timely)], self.piece_steps = timely, len(timely)
-            started = time.perf_counter()
+            started, before = time.perf_counter(), progress.init_seconds
             learner.network.train()
-            losses = self.run_piece(done, rates)
+            with self.first_use_apart():
+                losses = self.run_piece(done, rates)
             seconds = time.perf_counter() - started
             progress.train_seconds += seconds
+            seconds -= progress.init_seconds - before
             finite = math.isfinite(losses[-1])
             progress.step += len(losses) - (not finite)
             if math.isfinite(losses[0]):
@@ -233,7 +243,7 @@ class _Run:
         if self.validator is None:
             return None
         progress, started = self.progress, time.perf_counter()
-        with self.averaged():
+        with self.averaged(), self.first_use_apart():
             evaluation = self.validator(self.learner)
             score = evaluation.metric(self.settings.select, "ndcg@10")
             # Ties are common among few cases, and a falling rate leaves the later weights the better ones.

@@ -11,6 +11,7 @@ from sasrec_fast import InputError, Recommender
 from sasrec_fast.cli import main
 from sasrec_fast.data import shop_log, write_csv
 from sasrec_fast.model.sasrec import SASRecLearner
+from sasrec_fast.ops.backend import Backend
 from sasrec_fast.training import loop
 from sasrec_fast.training.events import Epoch
 
@@ -44,6 +45,14 @@ def test_the_whole_schedule_fits_into_the_limit(rates):
 def test_a_last_epoch_that_loses_steps_was_stopped_by_time(rates, limit, stopped):
     report = Recommender(**SMALL | {"epochs": 2}, time_limit=limit, refit=False).fit(LOG).report
     assert (len(rates), report["epochs"], report["stopped"]) == (limit, 2, stopped)
+
+
+def test_compiling_kernels_comes_on_top_of_the_limit(rates, monkeypatch):
+    """The first step takes 100 seconds more."""
+    monkeypatch.setattr(loop.time, "perf_counter", lambda: len(rates) + 100.0 * bool(rates))
+    monkeypatch.setattr(Backend, "first_use_seconds", lambda _: 100.0 * bool(rates))
+    report = Recommender(**SMALL, time_limit=29, refit=False, warmup=0.0, lr=0.01).fit(LOG).report
+    assert report["train_seconds"] == 129 and rates[1] > 0.009 and len(rates) == 29
 
 
 def test_the_refit_has_its_part_of_the_limit(rates):

@@ -43,6 +43,11 @@ class TritonBackend(Backend):
     def fast_precision(self, device: torch.device) -> str:
         return "fp32" if device.type != "cuda" else "bf16" if has_bf16(device) else "fp16"
 
+    def first_use_seconds(self) -> float:
+        from .tuning import FIRST_USE
+
+        return FIRST_USE.spent
+
     def forgiving(self) -> Backend:
         return TritonBackend(True, self.checks, self.tiles)
 

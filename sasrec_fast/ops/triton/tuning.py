@@ -37,11 +37,11 @@ class Budget:
     """The seconds that one process may spend on checks and races, before it starts no further race."""
 
     def __init__(self, seconds: float) -> None:
-        self.left, self.longest = seconds, 0.0
+        self.seconds, self.spent, self.longest = seconds, 0.0, 0.0
 
     def allows_more(self) -> bool:
         """A compile cannot be stopped, so there must be time for one as long as any so far."""
-        return self.longest < self.left
+        return self.spent + self.longest < self.seconds
 
     @contextlib.contextmanager
     def spending(self) -> Iterator[None]:
@@ -50,7 +50,7 @@ class Budget:
             yield
         finally:
             spent = time.monotonic() - start
-            self.left, self.longest = self.left - spent, max(self.longest, spent)
+            self.spent, self.longest = self.spent + spent, max(self.longest, spent)
 
 
 # The rest of a minute is for the checks of evaluation's kernels, which come after the step's races.
