@@ -17,7 +17,11 @@ from .terminal import json_option, print_json
 @click.argument("data")
 @click.option("--metric", default="ndcg@10", show_default=True, help="hr, ndcg or mrr, with its cut-off.")
 @click.option(
-    "--protocol", type=click.Choice(PROTOCOLS), default="full", show_default=True, help="Of ranking."
+    "--protocol",
+    type=click.Choice(PROTOCOLS),
+    default="full",
+    show_default=True,
+    help="Rank in the full catalogue, or in a sample.",
 )
 @scoring_options
 @json_option

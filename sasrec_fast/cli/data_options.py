@@ -65,7 +65,11 @@ _SPLITTING = (
     _flag("--test-from", "TIME", "Where the test period starts.  [default: 90%]"),
     _flag("--validation-data", "FILE", "Your own validation events, which follow those in DATA."),
     _flag("--test-data", "FILE", "Your own test events, which follow the validation events."),
-    _flag("--targets", TARGETS, "Which of a user's held-out events to score.  [default: visit, or last]"),
+    _flag(
+        "--targets",
+        TARGETS,
+        "Which of a user's held-out events to score.  [default: visit under auto, else last]",
+    ),
     _flag(
         "--target-event", "TYPE", "Score only this type of event. A model learns from all, and aims at it."
     ),

@@ -21,9 +21,11 @@ from .terminal import json_option, print_json
     type=click.IntRange(1),
     multiple=True,
     metavar="N",
-    help="A cut-off beside 10. May be repeated.",
+    help="A cut-off to report besides 10. May be repeated.",
 )
-@click.option("--protocol", type=click.Choice(PROTOCOLS), help="Only this one.  [default: both]")
+@click.option(
+    "--protocol", type=click.Choice(PROTOCOLS), help="Score by only this protocol.  [default: both]"
+)
 @scoring_options
 @click.option("--groups", is_flag=True, help="Also score head and tail items, and short and long histories.")
 @click.option("--per-user", metavar="FILE", help="Write each case's rank and metrics, as .csv or .parquet.")

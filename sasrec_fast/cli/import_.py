@@ -30,7 +30,7 @@ from .terminal import json_option, note, print_json
 @items_option
 @encoding_option
 @click.option("--max-len", type=int, metavar="N", help="The model's maximum length, to check the source by.")
-@click.option("--dropout", type=float, metavar="RATE", help="For training on.  [default: 0.2]")
+@click.option("--dropout", type=float, metavar="RATE", help="The rate for further training.  [default: 0.2]")
 @click.option("--activation", type=click.Choice(ACTIVATIONS), help="RecBole's hidden_act, if changed.")
 @click.option("--eps", type=float, help="RecBole's layer_norm_eps, if changed.")
 @click.option("--scale-embedding", is_flag=True, default=None, help="RecTools' use_scale_factor was on.")

@@ -64,17 +64,19 @@ scoring_options = together(
         type=click.Choice(["test", "validation"]),
         default="test",
         show_default=True,
-        help="The targets.",
+        help="Which held-out events to score.",
     ),
-    click.option("--negatives", type=int, default=100, show_default=True, help="For the sampled protocol."),
+    click.option(
+        "--negatives", type=int, default=100, show_default=True, help="How many the sampled protocol draws."
+    ),
     click.option(
         "--sampling",
         type=click.Choice(TEST_SAMPLINGS),
         default="uniform",
         show_default=True,
-        help="Of those.",
+        help="How the negatives are drawn.",
     ),
-    click.option("--seed", type=int, default=0, show_default=True, help="Of those negatives."),
+    click.option("--seed", type=int, default=0, show_default=True, help="Fixes the draw of negatives."),
     click.option(
         "--users", type=click.IntRange(1), metavar="N", help="Score a seeded sample.  [default: as train did]"
     ),
@@ -92,7 +94,9 @@ item_vectors_option = click.option(
     help="Your own vector for each item, to learn from in place of its text.",
 )
 encoding_option = click.option(
-    "--encoding", metavar="NAME", help="Of logs, items files and lists, such as cp1252.  [default: utf-8]"
+    "--encoding",
+    metavar="NAME",
+    help="The encoding of logs, items files and lists, such as cp1252.  [default: utf-8]",
 )
 k_option = click.option(
     "-k", type=click.IntRange(1), default=10, show_default=True, metavar="N", help="How many items."

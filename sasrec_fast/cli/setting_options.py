@@ -26,7 +26,7 @@ _CHOICES = {
     "precision": ("auto", *PRECISIONS),
 }
 _HELP = {
-    "model": "A baseline takes its own paper's settings.  [default: sasrec]",
+    "model": "What to train. A baseline takes its own paper's settings.  [default: sasrec]",
     "seed": "Fixes first weights, order, dropout and negatives.  [default: 0]",
     "epochs": "The most epochs to train.",
     "time_limit": "Fit training and validation into this many seconds, by a shorter schedule.",
@@ -63,7 +63,7 @@ _HELP = {
     "average": "Keep a running mean of the weights over about this many epochs.",
     "batch_size": "Sequences in a step.",
     "windows": "Train on all of a long history, not only on its last --max-len events.",
-    "precision": "Of training's arithmetic.  [default: auto for the presets auto and best-dense, else fp32]",
+    "precision": "Training's number format.  [default: auto for the presets auto and best-dense, else fp32]",
 }
 
 
@@ -82,7 +82,9 @@ def _option(name: str, text: str) -> Any:
 
 
 setting_options = together(
-    click.option("--preset", type=click.Choice(PRESET_NAMES), help="What flags override.  [default: auto]"),
+    click.option(
+        "--preset", type=click.Choice(PRESET_NAMES), help="The settings to start from.  [default: auto]"
+    ),
     *(_option(name, text) for name, text in _HELP.items()),
     seen_option,
     click.option("--set", "assignments", multiple=True, metavar="NAME=VALUE", help="Any setting, by name."),

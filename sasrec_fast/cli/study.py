@@ -36,7 +36,7 @@ _COUNT: Any = {"type": click.IntRange(1, 10**6), "metavar": "N"}
     "--timing",
     type=click.Choice(TIMINGS),
     default="reuse",
-    help="speed, scaling: what to do about times.  [default: reuse]",
+    help="speed, scaling: whether to reuse, repeat or skip the timings.  [default: reuse]",
 )
 @click.option(
     "--model",
@@ -56,7 +56,7 @@ _COUNT: Any = {"type": click.IntRange(1, 10**6), "metavar": "N"}
     "--memory-limit",
     type=click.FloatRange(0, 10**6, min_open=True),
     metavar="GB",
-    help="scaling: for one case.  [default: half of what is free]",
+    help="scaling: the memory that one case may use.  [default: half of what is free]",
 )
 @click.option("--items", metavar="FILE", help="attention: item ids with their categories.")
 @click.option(
@@ -64,7 +64,7 @@ _COUNT: Any = {"type": click.IntRange(1, 10**6), "metavar": "N"}
     "categories",
     multiple=True,
     metavar="NAME",
-    help="attention: may be repeated.  [default: the 4 largest]",
+    help="attention: a category to show. May be repeated.  [default: the 4 largest]",
 )
 @click.option("--trials", **_COUNT, help="tune: how many settings to try.  [default: 20]")
 @click.option(
@@ -72,14 +72,18 @@ _COUNT: Any = {"type": click.IntRange(1, 10**6), "metavar": "N"}
 )
 @click.option("--patience", **_COUNT, help="End every run after at most this many epochs with no gain.")
 @click.option(
-    "--preset", type=click.Choice(PRESET_NAMES), help="[default: the paper's for such data; tune: auto]"
+    "--preset",
+    type=click.Choice(PRESET_NAMES),
+    help="The settings to start from.  [default: the paper's for such data; tune: auto]",
 )
 @click.option(
     "--set", "assignments", multiple=True, metavar="NAME=VALUE", help="Change a setting of the preset."
 )
 @click.option("--config", metavar="FILE", help="Settings as a JSON object; a model's model.json will do.")
 @click.option("--seed", type=int, help="The first seed.  [default: 0]")
-@click.option("--precision", type=click.Choice(PRECISIONS), help="Of training's arithmetic.  [default: fp32]")
+@click.option(
+    "--precision", type=click.Choice(PRECISIONS), help="The number format for training.  [default: fp32]"
+)
 @machine_options
 @json_option
 @data_options()
