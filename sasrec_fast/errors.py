@@ -41,5 +41,6 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise MissingExtraError(
-            f'{module} is not installed. In the sasrec-fast checkout, run: pip install -e ".[{extra}]"'
+            f"{module} is not installed. It comes with sasrec-fast's {extra} extra. "
+            f'In a checkout, run: pip install -e ".[{extra}]"'
         ) from error

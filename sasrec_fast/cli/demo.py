@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from ..errors import InputError
 from .options import machine_options
 from .results import print_list, print_metrics
 from .terminal import json_option, note, print_json
@@ -27,7 +28,7 @@ _SETTINGS: dict[str, Any] = {
 def command(out: str | None, as_json: bool, backend: str | None, device: str | None) -> None:
     """Train on a generated shop log, compare the model with simple rules, and recommend."""
     from ..data import leave_one_out, shop_log
-    from ..recommender import Recommender
+    from ..recommender import Recommender, WorseModelError
     from .progress import ProgressDisplay
 
     log = shop_log()
@@ -39,8 +40,11 @@ def command(out: str | None, as_json: bool, backend: str | None, device: str | N
     model = Recommender(
         **_SETTINGS, epochs=8, eval_every=2, backend=backend or "auto", device=device or "cpu"
     )
-    with ProgressDisplay(brief=True) as display:
-        model.fit(split, out=out, callbacks=[display])
+    try:
+        with ProgressDisplay(brief=True) as display:
+            model.fit(split, out=out, callbacks=[display])
+    except WorseModelError:  # whose advice is for `train`
+        raise InputError(f"{out} holds another model, which is left alone. Choose another --out") from None
     report = model.report
     lists = [model.recommend(history, k=5) for history in _HISTORIES]
     if as_json:

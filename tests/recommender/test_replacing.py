@@ -128,3 +128,10 @@ def test_a_model_of_a_later_release_is_kept(folder, shop):
     with pytest.warns(UserWarning, match="replaced unchecked"):
         Recommender(model="popularity").fit(shop, out=folder)
     assert (folder.with_name("model.previous") / manifest.name).read_text() == later
+
+
+def test_the_demo_leaves_another_logs_model_alone(histories, table, tmp_path):
+    log = table({user: [f"SKU-{item}" for item in items] for user, items in histories.items()})
+    before = Recommender(model="popularity").fit(log, out=tmp_path / "model").version
+    message = CliRunner().invoke(main, ["demo", "--out", str(tmp_path / "model")]).stderr
+    assert "another --out" in message and "--force" not in message and version(tmp_path / "model") == before

@@ -51,7 +51,8 @@ class CpuBackend(NativeBackend):
         except ImportError as error:
             return (
                 f"the C++ kernels were not built ({error}). To get them, install a C++17 compiler "
-                "(g++ or clang++) and Python's headers, then run in the checkout: pip install -e ."
+                "(g++ or clang++) and Python's headers, then install sasrec-fast again. "
+                "In a checkout, run: pip install -e ."
             )
         except ValueError as error:
             return str(error)

@@ -57,7 +57,10 @@ class TritonBackend(Backend):
         try:
             import triton
         except ImportError:
-            return 'Triton is not installed. In the sasrec-fast checkout, run: pip install -e ".[gpu]"'
+            return (
+                "Triton is not installed. It comes with sasrec-fast's gpu extra. "
+                'In a checkout, run: pip install -e ".[gpu]"'
+            )
         if tuple(int(part) for part in triton.__version__.split(".")[:2]) < (3, 6):
             return f"it needs Triton 3.6 or later, not {triton.__version__}"
         if triton.knobs.runtime.interpret:
